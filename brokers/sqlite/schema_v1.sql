@@ -1,0 +1,36 @@
+CREATE TABLE tailrace_schema (version INTEGER NOT NULL);
+INSERT INTO tailrace_schema (version) VALUES (1);
+
+CREATE TABLE tailrace_queues (
+    name TEXT PRIMARY KEY,
+    kind TEXT NOT NULL CHECK (kind IN ('work', 'parking'))
+);
+
+CREATE TABLE tailrace_bindings (
+    topic TEXT NOT NULL,
+    queue TEXT NOT NULL REFERENCES tailrace_queues (name) ON DELETE CASCADE,
+    PRIMARY KEY (topic, queue)
+);
+
+-- AUTOINCREMENT never reuses an id, so a late acknowledgement cannot hit another row.
+CREATE TABLE tailrace_leases (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    expires_at INTEGER NOT NULL -- Unix milliseconds
+);
+
+CREATE TABLE tailrace_messages (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    queue      TEXT NOT NULL,
+    due_at     INTEGER NOT NULL,           -- Unix milliseconds; 0 in a parking queue
+    owner      INTEGER NOT NULL DEFAULT 0, -- a lease, or 0
+    deliveries INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX tailrace_messages_due ON tailrace_messages (queue, due_at, id, owner);
+CREATE INDEX tailrace_messages_lent ON tailrace_messages (owner) WHERE owner <> 0;
+
+-- Apart from its message, so that lending one does not rewrite its payload.
+CREATE TABLE tailrace_bodies (
+    id       INTEGER PRIMARY KEY REFERENCES tailrace_messages (id) ON DELETE CASCADE,
+    envelope TEXT NOT NULL, -- JSON: id, key, headers and properties
+    payload  BLOB
+);

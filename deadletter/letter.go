@@ -1,0 +1,158 @@
+// Package deadletter describes every dead letter in one model, whoever wrote it.
+//
+// [Read] turns a parked message into a [Letter]. It understands Tailrace's own
+// headers and RabbitMQ's x-death, and never fails: what has no evidence is left
+// at its zero value, which means unknown.
+package deadletter
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
+)
+
+// Letter is a message with the story of its failures.
+type Letter struct {
+	// ID is stable for as long as the letter is parked. Letters from other
+	// writers get a hash of their content, so exact duplicates share one.
+	ID        string `json:"id"`
+	MessageID string `json:"message_id"`
+	// Reason is that of the newest event. It is empty until the message is parked.
+	Reason Reason `json:"reason"`
+	// Attempts counts failed attempts since the last replay.
+	Attempts Count `json:"attempts"`
+	Replays  int   `json:"replays"`
+	// Dialect names the headers that Reason was read from.
+	Dialect       Dialect   `json:"dialect"`
+	TraceID       string    `json:"trace_id"`
+	Origin        Origin    `json:"origin"`
+	Error         Error     `json:"error"`
+	FirstFailedAt time.Time `json:"first_failed_at,omitzero"`
+	LastFailedAt  time.Time `json:"last_failed_at,omitzero"`
+	// RetryAt is when the next attempt is due. It is zero once the message is parked.
+	RetryAt time.Time `json:"retry_at,omitzero"`
+	// History is newest first. It keeps the latest 20 events.
+	History []Event `json:"history,omitempty"`
+	// Message is what the producer sent, without anyone's failure headers.
+	Message Envelope `json:"message"`
+}
+
+// Count is a number of attempts. Zero means unknown, and is null in JSON.
+type Count int
+
+// MarshalJSON encodes an unknown count as null.
+func (c Count) MarshalJSON() ([]byte, error) {
+	if c == 0 {
+		return []byte("null"), nil
+	}
+	return json.Marshal(int(c))
+}
+
+// Dialect names a convention for dead-letter headers.
+type Dialect string
+
+// The dialects that Read understands.
+const (
+	DialectTailrace Dialect = "tailrace"
+	DialectRabbitMQ Dialect = "rabbitmq"
+	DialectUnknown  Dialect = "unknown"
+)
+
+// Origin is where a message failed.
+type Origin struct {
+	Queue string `json:"queue"`
+	// Inferred is set when Queue is a guess from the parking queue's name.
+	Inferred    bool     `json:"inferred,omitempty"`
+	Broker      string   `json:"broker,omitempty"`
+	Topic       string   `json:"topic,omitempty"`
+	Group       string   `json:"group,omitempty"`
+	Exchange    string   `json:"exchange,omitempty"`
+	RoutingKeys []string `json:"routing_keys,omitempty"`
+	Handler     string   `json:"handler,omitempty"`
+	Host        string   `json:"host,omitempty"`
+}
+
+// Error is the last error that a handler returned.
+type Error struct {
+	Message string `json:"message"`
+	Class   Class  `json:"class,omitempty"`
+	// Rule names what decided the class.
+	Rule  string `json:"rule,omitempty"`
+	Type  string `json:"type,omitempty"`
+	Stack string `json:"stack,omitempty"`
+}
+
+// Class says whether an error can heal.
+type Class string
+
+// The classes.
+const (
+	ClassTransient Class = "transient"
+	ClassPermanent Class = "permanent"
+)
+
+// Event is one entry in a letter's history.
+type Event struct {
+	Kind EventKind `json:"kind"`
+	// At is, for repeated deaths, the time of the first: RabbitMQ keeps no other.
+	At time.Time `json:"at,omitzero"`
+
+	// An attempt has these.
+	Attempt int       `json:"attempt,omitempty"`
+	Class   Class     `json:"class,omitempty"`
+	Error   string    `json:"error,omitempty"`
+	RetryAt time.Time `json:"retry_at,omitzero"`
+
+	// A death has these, and a replay has the queue that it went to.
+	Queue  string `json:"queue,omitempty"`
+	Reason Reason `json:"reason,omitempty"`
+	Count  int    `json:"count,omitempty"`
+}
+
+// EventKind says what happened to a message.
+type EventKind string
+
+// The kinds of event.
+const (
+	EventAttempt EventKind = "attempt" // a handler failed
+	EventDeath   EventKind = "death"   // the broker dead-lettered it
+	EventReplay  EventKind = "replay"  // an operator sent it back
+)
+
+// Reason says why a message is a dead letter.
+type Reason string
+
+// The reasons.
+const (
+	Permanent     Reason = "permanent"      // the error cannot heal
+	Exhausted     Reason = "exhausted"      // the retries ran out
+	Rejected      Reason = "rejected"       // a consumer declined it, and left no class
+	Expired       Reason = "expired"        // nobody picked it up in time
+	MaxLen        Reason = "maxlen"         // the queue was full
+	DeliveryLimit Reason = "delivery_limit" // delivered again and again without being settled
+	Unknown       Reason = "unknown"        // no evidence
+)
+
+var remedies = map[Reason]string{
+	Permanent:     "fix the data or the code first",
+	Exhausted:     "replay once the dependency is back",
+	Rejected:      "fix what made the consumer decline it first",
+	Expired:       "check that it is still wanted",
+	MaxLen:        "the message is fine: replay when there is room",
+	DeliveryLimit: "investigate: it may be killing its consumer",
+	Unknown:       "inspect it",
+}
+
+// ParseReason accepts a reason in any letter case.
+func ParseReason(s string) (Reason, error) {
+	reason := Reason(strings.ToLower(s))
+	if _, known := remedies[reason]; !known {
+		return Unknown, fmt.Errorf(
+			"%q is not a reason: use permanent, exhausted, rejected, expired, maxlen, delivery_limit or unknown", s)
+	}
+	return reason, nil
+}
+
+// Remedy says what an operator usually does about the reason.
+func (r Reason) Remedy() string { return remedies[r] }

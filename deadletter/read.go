@@ -1,0 +1,107 @@
+package deadletter
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+)
+
+// Read describes a message that was found in the named parking queue.
+func Read(message Envelope, parkedIn string) Letter {
+	letter, own := readOwn(message.Headers)
+	deaths := readDeaths(message.Headers)
+	if own {
+		deaths = withoutRetrySlots(deaths, letter.Origin.Queue)
+		// Counters that a consumer copied into its output describe another message.
+		if _, diedThere := deathIn(deaths, letter.Origin.Queue); letter.Reason == "" && len(deaths) > 0 && !diedThere {
+			letter = Letter{}
+		}
+	}
+	letter.setMessage(message)
+	letter.RetryAt = time.Time{}
+
+	switch {
+	case len(deaths) > 0:
+		letter.foldDeaths(deaths, firstDeath(deaths, message.Headers))
+		letter.Reason, letter.Dialect = deaths[0].reason, DialectRabbitMQ
+	case letter.Reason == "":
+		letter.Reason = Unknown
+	}
+	if letter.Dialect == "" {
+		letter.Dialect = DialectUnknown
+	}
+	if queue, conventional := strings.CutSuffix(parkedIn, ".dlq"); conventional && letter.Origin.Queue == "" {
+		letter.Origin.Queue, letter.Origin.Inferred = queue, true
+	}
+	if letter.ID == "" {
+		letter.ID = contentID(&message)
+	}
+	return letter
+}
+
+// Resume describes a message that the named subscription has just received:
+// the attempts spent on it there so far, and their history. Counters from
+// other subscriptions mean nothing, and are dropped.
+func Resume(message Envelope, subscription string) Letter {
+	letter, own := readOwn(message.Headers)
+	deaths := readDeaths(message.Headers)
+	if own {
+		deaths = withoutRetrySlots(deaths, letter.Origin.Queue)
+	}
+	if letter.Origin.Queue != subscription {
+		letter = Letter{}
+	}
+	letter.setMessage(message)
+	if letter.Reason != "" { // moved back from the parking queue by some other tool
+		letter = letter.Replayed(time.Time{})
+	}
+	if origin, diedHere := deathIn(deaths, subscription); diedHere {
+		letter.foldDeaths(deaths, origin)
+	} else if len(deaths) > 0 {
+		letter.addToHistory(deaths)
+	}
+	letter.ID, letter.Origin.Queue = "", subscription
+	return letter
+}
+
+// Replayed returns the letter as it goes back to its origin: with its history,
+// a full set of attempts, and one more replay counted.
+func (l *Letter) Replayed(at time.Time) Letter {
+	replayed := *l
+	replayed.ID, replayed.Reason, replayed.Attempts, replayed.RetryAt = "", "", 0, time.Time{}
+	replayed.Error.Stack = ""
+	replayed.Origin.Inferred = false
+	replayed.Replays++
+	replayed.History = append([]Event{{Kind: EventReplay, At: at.UTC(), Queue: l.Origin.Queue}}, l.History...)
+	return replayed
+}
+
+func (l *Letter) setMessage(message Envelope) {
+	l.Message = message
+	l.Message.Headers = message.Headers.Without(IsBookkeeping)
+	l.MessageID = message.MessageID()
+	l.TraceID = traceID(message.Headers.Text("traceparent"))
+}
+
+var traceparent = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}`)
+
+func traceID(header string) string {
+	if header == "" || !traceparent.MatchString(header) || strings.Trim(header[3:35], "0") == "" {
+		return ""
+	}
+	return header[3:35]
+}
+
+func contentID(message *Envelope) string {
+	hash := sha256.New()
+	fmt.Fprintf(hash, "%q %q %q %d ", message.ID, message.Key, message.Properties.MessageID, message.Properties.Timestamp.Unix())
+	fmt.Fprintf(hash, "%q %q %d ", message.Properties.CorrelationID, message.Properties.Type, len(message.Headers))
+	for _, header := range message.Headers {
+		fmt.Fprintf(hash, "%q %q ", header.Name, header.Text())
+	}
+	hash.Write(message.Payload)
+	return hex.EncodeToString(hash.Sum(nil)[:8])
+}

@@ -1,0 +1,127 @@
+package intake
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+)
+
+// Delivery is an unsettled message. It holds a place in the window until it is
+// settled, and a worker until then or until FreeWorker.
+type Delivery struct {
+	driver.Delivery
+	// DecodeErr is set if the broker's custom marshaler refused the message.
+	DecodeErr error
+
+	consumer    *Consumer
+	stream      driver.Stream
+	workerFreed atomic.Bool
+}
+
+// DeliveryKey is the context key of a message's *Delivery.
+type DeliveryKey struct{}
+
+// EnvelopeKey is the context key of the *deadletter.Envelope that a handler may look at.
+type EnvelopeKey struct{}
+
+// From returns the delivery that a message's context carries, or nil.
+func From(ctx context.Context) *Delivery {
+	delivery, _ := ctx.Value(DeliveryKey{}).(*Delivery)
+	return delivery
+}
+
+type deliveryContext struct {
+	context.Context //nolint:containedctx // It is a context.
+	delivery        *Delivery
+}
+
+func (c *deliveryContext) Value(key any) any {
+	switch key {
+	case DeliveryKey{}:
+		return c.delivery
+	case EnvelopeKey{}:
+		return &c.delivery.Message
+	default:
+		return c.Context.Value(key)
+	}
+}
+
+// Watermill returns the delivery as a message whose context carries it.
+func (d *Delivery) Watermill(ctx context.Context) *message.Message {
+	msg, err := d.consumer.marshaling.Unmarshal(&d.Message)
+	if err != nil {
+		d.DecodeErr, msg = err, message.NewMessage(d.Message.MessageID(), nil)
+	}
+	msg.SetContext(&deliveryContext{ctx, d})
+	return msg
+}
+
+// Subscription returns the subscription that it came from.
+func (d *Delivery) Subscription() *driver.Subscription { return &d.consumer.sub }
+
+// BrokerName names the broker that it came from.
+func (d *Delivery) BrokerName() string { return d.consumer.driver.String() }
+
+// Interrupted reports whether a failure now would be none of the message's
+// doing: shutdown has begun, or the broker has already taken the message back.
+func (d *Delivery) Interrupted() bool { return d.consumer.intake.Err() != nil || d.stream.Lost() }
+
+// FreeWorker lets another handler start while this delivery waits for a confirm.
+func (d *Delivery) FreeWorker() {
+	if !d.workerFreed.Swap(true) {
+		<-d.consumer.workers
+	}
+}
+
+// Settle acknowledges the delivery if it is done, and otherwise gives it back.
+// It is called exactly once.
+func (d *Delivery) Settle(done bool) {
+	if done {
+		d.stream.Ack(d.Tag)
+	} else {
+		d.stream.Release(d.Tag)
+	}
+	d.FreeWorker()
+	d.consumer.unsettled.Done()
+}
+
+// RoundDelay returns the delay that the broker would give in place of delay.
+func (d *Delivery) RoundDelay(delay time.Duration) time.Duration {
+	if rounder, ok := d.consumer.driver.(driver.DelayRounder); ok {
+		return rounder.RoundDelay(d.consumer.sub, delay)
+	}
+	return delay
+}
+
+// ErrNoRoom means that a retry's attempt counter would not fit in the message's headers.
+var ErrNoRoom = errors.New("the message's headers leave no room to count its attempts")
+
+// Retry stores a copy that comes back after delay. Like Park it keeps trying
+// until the copy is stored or the delivery is interrupted, and settles nothing.
+func (d *Delivery) Retry(ctx context.Context, letter *deadletter.Letter, delay time.Duration) error {
+	to := driver.Destination{Kind: driver.ToQueue, Subscription: d.consumer.sub, Delay: delay}
+	copied, counted := Encode(d.consumer.driver, to, letter)
+	if !counted {
+		return ErrNoRoom
+	}
+	return d.forward(ctx, "cannot store a retry; holding the message", to, copied)
+}
+
+// Park stores the letter in the parking queue.
+func (d *Delivery) Park(ctx context.Context, letter *deadletter.Letter) error {
+	to := driver.Destination{Kind: driver.ToParking, Subscription: d.consumer.sub}
+	copied, _ := Encode(d.consumer.driver, to, letter)
+	return d.forward(ctx, CannotPark, to, copied)
+}
+
+func (d *Delivery) forward(ctx context.Context, complaint string, to driver.Destination, copied deadletter.Envelope) error {
+	return Hold{
+		Log: d.consumer.log, Complaint: complaint, MessageID: copied.MessageID(), GiveUp: d.Interrupted,
+	}.Until(ctx, func() error { return Send(ctx, d.consumer.driver, to, copied) })
+}

@@ -1,0 +1,106 @@
+// Package safetext prepares text from producers, handlers and URLs for headers,
+// logs and terminals.
+package safetext
+
+import (
+	"regexp"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// cutMarker ends text that was shortened.
+const cutMarker = "…[cut]"
+
+// Fit returns s as valid UTF-8 without NUL, in at most limit bytes.
+// U+FFFD marks what was cleaned, and a suffix marks a cut.
+func Fit(s string, limit int) string {
+	cut := len(s) > limit
+	if cut {
+		s = s[:max(limit, 0)]
+	}
+	s = strings.ReplaceAll(strings.ToValidUTF8(s, "\uFFFD"), "\x00", "\uFFFD")
+	if !cut && len(s) <= limit {
+		return s
+	}
+	end := min(len(s), limit-len(cutMarker))
+	if end < 0 {
+		return ""
+	}
+	for end < len(s) && !utf8.RuneStart(s[end]) {
+		end--
+	}
+	return s[:end] + cutMarker
+}
+
+// Line escapes everything in s that a terminal would act on, line breaks included.
+func Line(s string) string { return escape(s, "") }
+
+// Block is Line for text that keeps its line breaks and tabs.
+func Block(s string) string { return escape(s, "\n\t") }
+
+func escape(s, keep string) string {
+	var out strings.Builder
+	for len(s) > 0 {
+		r, size := utf8.DecodeRuneInString(s)
+		invalid := r == utf8.RuneError && size == 1
+		if !invalid && (unicode.IsGraphic(r) || strings.ContainsRune(keep, r)) {
+			out.WriteString(s[:size])
+		} else {
+			quoted := strconv.Quote(s[:size])
+			out.WriteString(quoted[1 : len(quoted)-1])
+		}
+		s = s[size:]
+	}
+	return out.String()
+}
+
+var (
+	// Greedy up to the last @, because people paste passwords unescaped.
+	urlPassword   = regexp.MustCompile(`(://[^\s:/@]*:)\S*@`)
+	namedPassword = regexp.MustCompile(`(?i)((?:password|passwd|pwd|secret|token)"?\s*=\s*|"password"\s*:\s*)("[^"]*"|'[^']*'|[^\s&;,]+)`)
+)
+
+// WithoutPasswords masks the passwords of URLs and connection strings in s.
+func WithoutPasswords(s string) string {
+	if strings.Contains(s, "://") {
+		s = urlPassword.ReplaceAllString(s, "${1}xxxxx@")
+	}
+	if strings.ContainsAny(s, `="`) {
+		s = namedPassword.ReplaceAllString(s, "${1}xxxxx")
+	}
+	return s
+}
+
+// WithoutPayload masks payload where an error text quotes it, raw or as %q does.
+// A quotation that is not whole ends the text, since its extent is unknown.
+func WithoutPayload(s string, payload []byte) string {
+	const (
+		shortest = 6 // anything shorter matches by chance
+		opening  = 16
+		mask     = "[payload]"
+	)
+	if len(payload) < shortest {
+		return s
+	}
+	raw := string(payload[:min(len(payload), max(len(s), opening))])
+	quoted := strconv.Quote(raw)
+	for _, form := range []string{raw, quoted[1 : len(quoted)-1]} {
+		s = strings.ReplaceAll(s, form, mask)
+		if at := strings.Index(s, form[:min(len(form), opening)]); at >= 0 {
+			s = s[:at] + mask
+		}
+	}
+	return s
+}
+
+var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.,:/@%+][A-Za-z0-9_.,:/@%+=-]*$`)
+
+// ShellWord quotes s as one argument of a command that a person may paste.
+func ShellWord(s string) string {
+	if plainWord.MatchString(s) {
+		return s
+	}
+	return "'" + strings.ReplaceAll(Line(s), "'", `'\''`) + "'"
+}

@@ -1,0 +1,168 @@
+package middleware
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/convert"
+	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/safetext"
+)
+
+// Hook is told about a message once its retry or its letter is stored. It runs
+// before the delivery is acknowledged, on many goroutines at once, and must not
+// modify the letter.
+type Hook func(ctx context.Context, letter deadletter.Letter, err error)
+
+// journey is a received message with the record of its failures so far.
+type journey struct {
+	msg *message.Message
+	// ctx is the message's context on arrival, as inner middleware may replace it with a dead one.
+	ctx context.Context //nolint:containedctx // It lives as long as one call.
+	// delivery is nil unless the message came from a Tailrace broker.
+	delivery *intake.Delivery
+	letter   deadletter.Letter
+	// err is the latest failure.
+	err error
+}
+
+func resume(ctx context.Context, msg *message.Message) *journey {
+	j := &journey{msg: msg, ctx: ctx, delivery: intake.From(ctx)}
+	if j.delivery != nil {
+		j.letter = deadletter.Resume(j.delivery.Message, j.delivery.Subscription().Queue)
+	} else {
+		j.letter = deadletter.Resume(convert.ToEnvelope(msg), message.SubscribeTopicFromCtx(ctx))
+	}
+	return j
+}
+
+// interrupted tells a shutdown from a failure by the state of the subscription.
+// The error cannot: a handler may return context.Canceled for reasons of its own.
+func (j *journey) interrupted() bool {
+	return errors.Is(j.ctx.Err(), context.Canceled) || j.delivery != nil && j.delivery.Interrupted()
+}
+
+// fail records a failed attempt.
+func (j *journey) fail(err error, rules []Rule) Verdict {
+	verdict, description := describe(err, rules)
+	now := time.Now().UTC()
+	j.err = err
+	letter := &j.letter
+	letter.Attempts++
+	letter.Error, letter.Dialect, letter.Origin = description, deadletter.DialectTailrace, j.origin()
+	letter.LastFailedAt, letter.RetryAt = now, time.Time{}
+	if letter.FirstFailedAt.IsZero() {
+		letter.FirstFailedAt = now
+	}
+	letter.History = slices.Concat([]deadletter.Event{{
+		Kind: deadletter.EventAttempt, At: now, Attempt: int(letter.Attempts), Class: verdict.Class, Error: description.Message,
+	}}, letter.History)
+	return verdict
+}
+
+var hostname = sync.OnceValue(func() string {
+	name, _ := os.Hostname() // unknown on failure
+	return name
+})
+
+func (j *journey) origin() deadletter.Origin {
+	origin := deadletter.Origin{
+		Queue:    j.letter.Origin.Queue,
+		Topic:    message.SubscribeTopicFromCtx(j.ctx),
+		Exchange: j.letter.Message.Properties.Exchange,
+		Handler:  message.HandlerNameFromCtx(j.ctx),
+		Host:     hostname(),
+	}
+	if key := j.letter.Message.Properties.RoutingKey; key != "" {
+		origin.RoutingKeys = []string{key}
+	}
+	if j.delivery != nil {
+		sub := j.delivery.Subscription()
+		origin.Broker, origin.Topic, origin.Group = j.delivery.BrokerName(), sub.Topic, sub.Group
+	}
+	return origin
+}
+
+// maxErrorBytes bounds the work done on an error's text; a letter keeps less.
+const maxErrorBytes = 4 << 10
+
+// describe classifies an error. That calls the user's code, in rules and in the
+// error's own methods, and a panic there must not escape to be retried for ever.
+func describe(err error, rules []Rule) (verdict Verdict, description deadletter.Error) {
+	defer func() {
+		if value := recover(); value != nil {
+			verdict, description = describe(newPanicError(value), nil)
+		}
+	}()
+	verdict = Classify(err, rules...)
+	description = deadletter.Error{
+		Message: safetext.WithoutPasswords(safetext.Fit(err.Error(), maxErrorBytes)),
+		Class:   verdict.Class,
+		Rule:    verdict.Rule,
+		Type:    errorType(err),
+	}
+	if panicked, ok := errors.AsType[*PanicError](err); ok {
+		description.Stack = panicked.Stack
+	}
+	return verdict, description
+}
+
+// errorType names the outermost type that is more than a wrapper.
+func errorType(err error) string {
+	for {
+		name := fmt.Sprintf("%T", err)
+		switch name {
+		case "*fmt.wrapError", "*middleware.markedError", "*middleware.badPayloadError", "*backoff.PermanentError":
+			if inner := errors.Unwrap(err); inner != nil {
+				err = inner
+				continue
+			}
+		}
+		return name
+	}
+}
+
+// maxLoggedErrorBytes keeps a log line readable.
+const maxLoggedErrorBytes = 500
+
+// report logs what happened to the message, and then tells the hook.
+func (j *journey) report(log *slog.Logger, level slog.Level, event string, hook Hook, attrs ...slog.Attr) {
+	letter := &j.letter
+	if log.Enabled(j.ctx, level) {
+		errorText := safetext.WithoutPayload(letter.Error.Message, j.msg.Payload)
+		log.LogAttrs(j.ctx, level, event, append(attrs,
+			slog.String("subscription", letter.Origin.Queue),
+			slog.String("message_id", safetext.Fit(letter.MessageID, maxLoggedErrorBytes)),
+			slog.Int("attempt", int(letter.Attempts)),
+			slog.String("rule", letter.Error.Rule),
+			slog.String("error", safetext.Fit(errorText, maxLoggedErrorBytes)),
+		)...)
+	}
+	if hook == nil {
+		return
+	}
+	defer func() {
+		if value := recover(); value != nil { // The copy is stored, so the delivery must still be acknowledged.
+			log.ErrorContext(j.ctx, "a hook panicked", "after", event, "stack", newPanicError(value).Stack)
+		}
+	}()
+	hook(j.ctx, *letter, j.err)
+}
+
+// finalError is how Retry hands Poison a message that gets no more attempts.
+type finalError struct{ *journey }
+
+func (e finalError) Error() string { return e.letter.Error.Message }
+func (e finalError) Unwrap() error { return e.err }
+
+// errInterrupted makes Poison stand back, so that the message returns to its broker.
+var errInterrupted = fmt.Errorf("interrupted, with no attempt spent: %w", context.Canceled)

@@ -1,0 +1,140 @@
+package middleware
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/intake"
+)
+
+// RetryConfig configures Retry. The zero value is valid.
+type RetryConfig struct {
+	Policy RetryPolicy
+	// Rules classify errors, after marks and before the built-in rules.
+	Rules   []Rule
+	OnRetry Hook
+	// Logger defaults to slog.Default().
+	Logger *slog.Logger
+}
+
+// Retry runs the handler again after a transient error, each time on a fresh
+// copy of the message. A message from a Tailrace broker waits in that broker,
+// durably; any other waits in place. Retry returns the last error when it gives
+// up, so [Poison] belongs outside it.
+func Retry(config RetryConfig) (message.HandlerMiddleware, error) {
+	if err := cmp.Or(config.Policy.Validate(), validateRules(config.Rules)); err != nil {
+		return nil, err
+	}
+	config.Policy = config.Policy.withDefaults()
+	config.Logger = cmp.Or(config.Logger, slog.Default())
+	r := &retrier{config}
+	return func(h message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			return r.handle(h, resume(msg.Context(), msg))
+		}
+	}, nil
+}
+
+type retrier struct{ RetryConfig }
+
+func (r *retrier) handle(h message.HandlerFunc, j *journey) ([]*message.Message, error) {
+	if postponed, err := r.waitUntilDue(j); postponed || err != nil {
+		return nil, err
+	}
+	for {
+		outputs, err := runAttempt(h, j, r.Policy.MaxAttempts)
+		if err == nil {
+			return outputs, nil
+		}
+		if j.interrupted() {
+			return nil, errInterrupted
+		}
+		verdict := j.fail(err, r.Rules)
+		if verdict.Class == deadletter.ClassPermanent || int(j.letter.Attempts) >= r.Policy.MaxAttempts {
+			return nil, finalError{j}
+		}
+		wait := r.schedule(j, verdict)
+		if j.delivery != nil {
+			return nil, r.waitInBroker(j, wait)
+		}
+		if err := r.waitInPlace(j, wait); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (r *retrier) schedule(j *journey, verdict Verdict) time.Duration {
+	round := func(wait time.Duration) time.Duration { return wait }
+	if j.delivery != nil {
+		round = j.delivery.RoundDelay
+	}
+	var wait time.Duration
+	if verdict.RetryAfter > 0 {
+		wait = round(min(verdict.RetryAfter, longestWait))
+	} else {
+		wait = r.Policy.waitAfter(int(j.letter.Attempts), round)
+	}
+	j.letter.RetryAt = time.Now().UTC().Add(wait)
+	j.letter.History[0].RetryAt = j.letter.RetryAt
+	return wait
+}
+
+func (r *retrier) waitInBroker(j *journey, wait time.Duration) error {
+	ctx, cancel := storeContext(j.ctx)
+	defer cancel()
+	switch err := j.delivery.Retry(ctx, &j.letter, wait); {
+	case errors.Is(err, intake.ErrNoRoom):
+		return finalError{j}
+	case err != nil:
+		return errInterrupted
+	}
+	r.announce(j, wait)
+	return nil
+}
+
+func (r *retrier) waitInPlace(j *journey, wait time.Duration) error {
+	r.announce(j, wait)
+	switch {
+	case intake.Sleep(j.ctx, wait):
+		return nil
+	case j.interrupted():
+		return errInterrupted
+	default: // A deadline from outside covers all attempts, and has passed.
+		return finalError{j}
+	}
+}
+
+func (r *retrier) announce(j *journey, wait time.Duration) {
+	j.report(r.Logger, slog.LevelInfo, "retrying", r.OnRetry, slog.Duration("wait", wait))
+}
+
+// clockSlack is the earliness that is cheaper to sleep off than to send back.
+const clockSlack = 50 * time.Millisecond
+
+// waitUntilDue keeps a retry from running early, as when its broker has no
+// delay as long as its wait.
+func (r *retrier) waitUntilDue(j *journey) (postponed bool, err error) {
+	if j.delivery == nil || j.letter.RetryAt.IsZero() {
+		return false, nil
+	}
+	switch early := time.Until(j.letter.RetryAt); {
+	case early <= 0 || early > 2*longestWait: // The latter is forged.
+	case early <= clockSlack:
+		intake.Sleep(j.ctx, early)
+	default:
+		j.delivery.FreeWorker()
+		err = j.delivery.Retry(j.ctx, &j.letter, early)
+		if errors.Is(err, intake.ErrNoRoom) {
+			return false, nil
+		} else if err != nil {
+			return false, errInterrupted
+		}
+		return true, nil
+	}
+	return false, nil
+}

@@ -1,0 +1,65 @@
+// Package middleware decides what a handler's failure means: it classifies the
+// error, retries what can heal, and parks what cannot.
+//
+// Handlers use its marks, such as [Permanent], under any router. The middleware
+// itself is for stock Watermill routers, where [Stack] puts it in the right
+// order; package router does that for its own routes.
+package middleware
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Config configures Stack. Only Publisher is required.
+type Config struct {
+	// Publisher parks messages that came from a stock subscriber. One from a
+	// Tailrace broker goes to its own subscription's parking queue.
+	Publisher message.Publisher
+	// DeadLetterTopic is where Publisher parks them. The default is <subscribed topic>.dlq.
+	DeadLetterTopic string
+	// Outputs, if set, publishes handlers' outputs inside the retry boundary.
+	// Set it to the handlers' publisher if they have outputs.
+	Outputs message.Publisher
+
+	Retry RetryPolicy
+	// Rules classify errors, after marks and before the built-in rules.
+	Rules []Rule
+	// Timeout bounds each attempt. The default is 5 min.
+	Timeout time.Duration
+
+	OnRetry Hook
+	OnPark  Hook
+	// Logger defaults to slog.Default().
+	Logger *slog.Logger
+}
+
+// Stack returns [Poison], [Retry], [Outputs], [Timeout] and [Recover] as one
+// middleware, outermost first. Add it to the router before any other.
+func Stack(config Config) (message.HandlerMiddleware, error) {
+	if config.Timeout < 0 {
+		return nil, fmt.Errorf("Timeout is %v; it must not be negative", config.Timeout)
+	}
+	poison, err := Poison(PoisonConfig{
+		Publisher: config.Publisher, Topic: config.DeadLetterTopic, OnPark: config.OnPark, Logger: config.Logger,
+	})
+	if err != nil {
+		return nil, err
+	}
+	retry, err := Retry(RetryConfig{Policy: config.Retry, Rules: config.Rules, OnRetry: config.OnRetry, Logger: config.Logger})
+	if err != nil {
+		return nil, err
+	}
+	timeout := Timeout(cmp.Or(config.Timeout, 5*time.Minute))
+	return func(h message.HandlerFunc) message.HandlerFunc {
+		h = freeWorker(timeout(h))
+		if config.Outputs != nil {
+			h = Outputs(config.Outputs)(h)
+		}
+		return poison(retry(h))
+	}, nil
+}

@@ -1,0 +1,8 @@
+// Package all links every adapter, so that brokers.Open takes any supported URL.
+package all
+
+import (
+	_ "github.com/tailrace-go/tailrace/brokers/memory"   // memory:
+	_ "github.com/tailrace-go/tailrace/brokers/rabbitmq" // amqp:// and amqps://
+	_ "github.com/tailrace-go/tailrace/brokers/sqlite"   // sqlite:PATH
+)

@@ -1,0 +1,131 @@
+package rabbitmq
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+)
+
+// admin asks about and declares topology. RabbitMQ answers "no" by closing the
+// channel, so it opens another as needed.
+type admin struct {
+	conn    *connection
+	channel *amqp.Channel
+}
+
+func administer[T any](ctx context.Context, l *link, work func(*admin) (T, error)) (zero T, err error) {
+	conn, err := l.get(ctx)
+	if err != nil {
+		return zero, err
+	}
+	return await(ctx, func() (T, error) {
+		a := &admin{conn: conn}
+		defer a.close()
+		return work(a)
+	}, nil)
+}
+
+func (a *admin) call(request func(*amqp.Channel) error) (err error) {
+	if a.channel == nil {
+		if a.channel, err = a.conn.Channel(); err != nil {
+			return err
+		}
+	}
+	if err = request(a.channel); err != nil {
+		a.close()
+	}
+	return err
+}
+
+func (a *admin) close() {
+	if a.channel != nil {
+		_ = a.channel.Close() // The broker may have closed it.
+		a.channel = nil
+	}
+}
+
+// depth counts a queue's ready messages.
+func (a *admin) depth(queue string) (depth int, exists bool, err error) {
+	err = a.call(func(ch *amqp.Channel) error {
+		state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+		depth = state.Messages
+		return err
+	})
+	if hasCode(err, amqp.NotFound) {
+		return 0, false, nil
+	}
+	return depth, err == nil, err
+}
+
+func (a *admin) requireDepth(queue string) (int, error) {
+	depth, exists, err := a.depth(queue)
+	if err == nil && !exists {
+		err = fmt.Errorf("%w: %q", driver.ErrQueueNotFound, queue)
+	}
+	return depth, err
+}
+
+func (a *admin) hasExchange(name string) (bool, error) {
+	err := a.call(func(ch *amqp.Channel) error {
+		return ch.ExchangeDeclarePassive(name, amqp.ExchangeDirect, true, false, false, false, nil)
+	})
+	if hasCode(err, amqp.NotFound) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+func (a *admin) declareQueue(name string, args amqp.Table) error {
+	return a.call(func(ch *amqp.Channel) error {
+		_, err := ch.QueueDeclare(name, true, false, false, false, args)
+		return err
+	})
+}
+
+func (a *admin) declareExchange(name, kind string) error {
+	return a.call(func(ch *amqp.Channel) error { return ch.ExchangeDeclare(name, kind, true, false, false, false, nil) })
+}
+
+// ensureExchange declares an exchange unless one of that name exists.
+func (a *admin) ensureExchange(name, kind string) (existed bool, err error) {
+	if existed, err = a.hasExchange(name); existed || err != nil {
+		return existed, err
+	}
+	return false, a.declareExchange(name, kind)
+}
+
+func (a *admin) bind(queue, key, exchange string) error {
+	return a.call(func(ch *amqp.Channel) error { return ch.QueueBind(queue, key, exchange, false, nil) })
+}
+
+// errNoVerdict means that the broker is not taking publishes, as under a memory alarm.
+var errNoVerdict = errors.New("RabbitMQ is not accepting publishes, as under a memory or disk alarm")
+
+// checkWrite learns whether this user may publish to an exchange, by publishing
+// in a transaction that it rolls back.
+func (r *rabbit) checkWrite(ctx context.Context, exchange string) error {
+	const patience = 3 * time.Second
+	probeCtx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	_, err := administer(probeCtx, r.publishing, func(a *admin) (struct{}, error) {
+		return struct{}{}, a.call(func(ch *amqp.Channel) error {
+			closed := ch.NotifyClose(make(chan *amqp.Error, 1))
+			err := errors.Join(ch.Tx(), ch.PublishWithContext(probeCtx, exchange, "", false, false, amqp.Publishing{}), ch.TxRollback())
+			if err != nil && ch.IsClosed() {
+				if reason := <-closed; reason != nil {
+					return reason
+				}
+			}
+			return err
+		})
+	})
+	if err != nil && probeCtx.Err() != nil && ctx.Err() == nil {
+		return errNoVerdict
+	}
+	return err
+}

@@ -1,0 +1,98 @@
+package rabbitmq
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+)
+
+// rabbit is the driver. It publishes on a connection of its own, because a
+// memory alarm freezes every connection that publishes, and only consumers can clear it.
+type rabbit struct {
+	*dialer
+	// watermill is set if names and topology follow a watermill-amqp configuration.
+	watermill  *wamqp.Config
+	marshaling *driver.Marshaling
+
+	consuming  *link // also declares
+	publishing *link
+	open       context.Context //nolint:containedctx // It is the driver's lifetime.
+	shut       context.CancelFunc
+	repairs    singleflight.Group
+	// maxPayload is the broker's limit, once a refusal has revealed it.
+	maxPayload atomic.Int64
+
+	mu    sync.Mutex
+	lanes map[string]*lane        // by exchange
+	rooms map[string]*waitingRoom // by Subscription.RetryQueue
+	// quorum notes which queues store even transient messages on disk.
+	quorum map[string]bool
+	// queueOnlyUntil notes the topics that were just found to be a bare queue.
+	queueOnlyUntil map[string]time.Time
+}
+
+var (
+	_ driver.HeaderLimiter = (*rabbit)(nil)
+	_ driver.DelayRounder  = (*rabbit)(nil)
+	_ driver.QueueNamer    = (*rabbit)(nil)
+	_ driver.Marshaler     = (*rabbit)(nil)
+)
+
+func newDriver(dialer *dialer, watermill *wamqp.Config) *rabbit {
+	r := &rabbit{
+		dialer: dialer, watermill: watermill,
+		lanes: map[string]*lane{}, rooms: map[string]*waitingRoom{},
+		quorum: map[string]bool{}, queueOnlyUntil: map[string]time.Time{},
+	}
+	r.open, r.shut = context.WithCancel(context.Background())
+	r.consuming, r.publishing = newLink(r.open, dialer, "consume"), newLink(r.open, dialer, "publish")
+	if watermill != nil {
+		r.marshaling = adaptMarshaler(watermill.Marshaler)
+	}
+	return r
+}
+
+func (r *rabbit) String() string { return r.name }
+
+func (r *rabbit) Marshaling() *driver.Marshaling { return r.marshaling }
+
+func (r *rabbit) QueueName(topic, _ string) string {
+	if r.watermill == nil {
+		return ""
+	}
+	return r.watermill.Queue.GenerateName(topic)
+}
+
+func (r *rabbit) Stats(ctx context.Context, sub driver.Subscription) (driver.Stats, error) {
+	return administer(ctx, r.consuming, func(a *admin) (stats driver.Stats, err error) {
+		if stats.Ready, err = a.requireDepth(sub.Queue); err != nil {
+			return stats, err
+		}
+		if stats.Parked, _, err = a.depth(sub.DeadLetterQueue); err != nil {
+			return stats, err
+		}
+		for _, delay := range r.room(sub).candidates(sub) {
+			waiting, _, err := a.depth(slotName(sub, delay))
+			if err != nil {
+				return stats, err
+			}
+			stats.Waiting += waiting
+		}
+		return stats, nil
+	})
+}
+
+func (r *rabbit) Close() error {
+	r.shut()
+	var closing sync.WaitGroup
+	closing.Go(r.consuming.close)
+	closing.Go(r.publishing.close)
+	closing.Wait()
+	return nil
+}

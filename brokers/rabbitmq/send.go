@@ -1,0 +1,198 @@
+package rabbitmq
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+)
+
+const (
+	repairTimeout = 30 * time.Second
+	// queueOnlyMemory is how long a topic may gain an exchange elsewhere without this process noticing.
+	queueOnlyMemory = time.Second
+)
+
+// outgoing is a batch on its way. A message without an error is stored, or not yet tried.
+type outgoing struct {
+	messages []amqp.Publishing
+	// keys has the routing keys that messages ask for themselves, or is nil.
+	keys []string
+	errs []error
+}
+
+// isMissing matches the failures that mean that the destination is not there.
+func isMissing(err error) bool { return errors.Is(err, errUnroutable) || hasCode(err, amqp.NotFound) }
+
+func untried(err error) bool { return err == nil }
+
+func (o *outgoing) has(match func(error) bool) bool { return slices.ContainsFunc(o.errs, match) }
+
+func (o *outgoing) replace(match func(error) bool, err error) {
+	for i := range o.errs {
+		if match(o.errs[i]) {
+			o.errs[i] = err
+		}
+	}
+}
+
+func (o *outgoing) result() []error {
+	if o.has(func(err error) bool { return err != nil }) {
+		return o.errs
+	}
+	return nil
+}
+
+func (r *rabbit) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
+	if to.Kind == driver.ToTopic {
+		return r.sendToTopic(ctx, to.Subscription.Topic, messages)
+	}
+	sub := to.Subscription
+	if to.Kind == driver.ToParking {
+		batch := r.copies(ctx, sub.DeadLetterQueue, messages)
+		r.park(ctx, sub, batch)
+		return batch.result()
+	}
+	if err := driver.CheckName(sub.Queue); err != nil { // It may come from a forged header.
+		return driver.FailAll(len(messages), fmt.Errorf("the queue's name %w", err))
+	}
+	batch := r.copies(ctx, sub.Queue, messages)
+	if to.Delay > 0 {
+		r.delay(ctx, sub, to.Delay, batch)
+	} else {
+		r.enqueue(ctx, sub.Queue, batch)
+	}
+	return batch.result()
+}
+
+// copies prepares messages that were received before for a queue.
+func (r *rabbit) copies(ctx context.Context, queue string, messages []deadletter.Envelope) *outgoing {
+	batch := &outgoing{messages: make([]amqp.Publishing, len(messages)), errs: make([]error, len(messages))}
+	for i := range messages {
+		persist := messages[i].Properties.DeliveryMode != amqp.Persistent && !r.isQuorum(ctx, queue)
+		batch.messages[i] = toCopy(&messages[i], r.maxHeaderBytes()-readerReserve, copyOptions{persist: persist})
+		batch.errs[i] = r.check(&batch.messages[i], 0)
+	}
+	return batch
+}
+
+func (r *rabbit) isQuorum(ctx context.Context, queue string) bool {
+	r.mu.Lock()
+	quorum, known := r.quorum[queue]
+	r.mu.Unlock()
+	if known || r.config.NoDeclare {
+		return quorum
+	}
+	found, _ := administer(ctx, r.consuming, func(a *admin) (settings, error) { // Not knowing means no.
+		if _, err := a.requireDepth(queue); err != nil {
+			return settings{}, err
+		}
+		return a.inspect(queue, quorumArgs())
+	})
+	r.noteQuorum(queue, found.isQuorum())
+	return found.isQuorum()
+}
+
+func (r *rabbit) park(ctx context.Context, sub driver.Subscription, batch *outgoing) {
+	r.publish(ctx, hub(sub.Queue), sub.DeadLetterQueue, batch, untried)
+	if batch.has(isMissing) && !r.config.NoDeclare {
+		err := r.repair(ctx, hub(sub.Queue)+"\n"+sub.DeadLetterQueue, func(a *admin) error {
+			_, err := r.declareParking(a, sub)
+			return err
+		})
+		if err != nil {
+			batch.replace(isMissing, fmt.Errorf("cannot declare %q again: %w", sub.DeadLetterQueue, err))
+			return
+		}
+		r.publish(ctx, hub(sub.Queue), sub.DeadLetterQueue, batch, isMissing)
+	}
+	batch.replace(isMissing, fmt.Errorf("%w: %q, bound to %q", driver.ErrQueueNotFound, sub.DeadLetterQueue, hub(sub.Queue)))
+}
+
+func (r *rabbit) delay(ctx context.Context, sub driver.Subscription, delay time.Duration, batch *outgoing) {
+	for round, pending := range []func(error) bool{untried, isMissing} {
+		if !batch.has(pending) {
+			return
+		}
+		slot, err := r.slotFor(ctx, sub, delay, round > 0)
+		if err != nil {
+			batch.replace(pending, err)
+			return
+		}
+		r.publish(ctx, hub(sub.Queue), slot, batch, pending)
+	}
+}
+
+// enqueue reaches one queue, which may be a Tailrace subscription or anyone's.
+func (r *rabbit) enqueue(ctx context.Context, queue string, batch *outgoing) {
+	r.publish(ctx, hub(queue), queue, batch, untried)
+	r.publish(ctx, amqp.DefaultExchange, queue, batch, func(err error) bool { return isMissing(err) || hasCode(err, amqp.AccessRefused) })
+	batch.replace(isMissing, fmt.Errorf("%w: %q", driver.ErrQueueNotFound, queue))
+}
+
+func (r *rabbit) sendToTopic(ctx context.Context, topic string, messages []deadletter.Envelope) []error {
+	batch := &outgoing{messages: make([]amqp.Publishing, len(messages)), errs: make([]error, len(messages))}
+	for i := range messages {
+		batch.messages[i] = toOriginal(&messages[i])
+		if batch.errs[i] = r.check(&batch.messages[i], deathReserve(topic)); batch.errs[i] != nil {
+			return driver.FailAll(len(messages), batch.errs[i]) // Nothing of a bad batch is sent.
+		}
+		if key := messages[i].Properties.RoutingKey; key != "" {
+			if batch.keys == nil {
+				batch.keys = make([]string, len(messages))
+			}
+			batch.keys[i] = key
+		}
+	}
+	if r.watermill != nil {
+		r.publish(ctx, r.watermill.Exchange.GenerateName(topic), r.watermill.Publish.GenerateRoutingKey(topic), batch, untried)
+	} else {
+		r.publishToExchangeOrQueue(ctx, topic, batch)
+	}
+	batch.replace(isMissing, driver.ErrNoSubscription)
+	return batch.result()
+}
+
+// publishToExchangeOrQueue also reaches a stock subscriber in queue configuration, which has no exchange.
+func (r *rabbit) publishToExchangeOrQueue(ctx context.Context, topic string, batch *outgoing) {
+	r.mu.Lock()
+	until, queueOnly := r.queueOnlyUntil[topic]
+	r.mu.Unlock()
+	if queueOnly && time.Now().Before(until) {
+		r.publish(ctx, amqp.DefaultExchange, topic, batch, untried)
+		return
+	}
+	noExchange := func(err error) bool { return hasCode(err, amqp.NotFound) }
+	r.publish(ctx, topic, "", batch, untried)
+	if !batch.has(noExchange) {
+		return
+	}
+	r.publish(ctx, amqp.DefaultExchange, topic, batch, noExchange)
+	batch.replace(func(err error) bool { return hasCode(err, amqp.AccessRefused) }, errUnroutable)
+	if batch.result() == nil {
+		r.mu.Lock()
+		r.queueOnlyUntil[topic] = time.Now().Add(queueOnlyMemory)
+		r.mu.Unlock()
+	}
+}
+
+// repair changes topology once for all the senders that need the same change.
+func (r *rabbit) repair(ctx context.Context, key string, change func(*admin) error) error {
+	done := r.repairs.DoChan(key, func() (any, error) {
+		ctx, cancel := context.WithTimeout(r.open, repairTimeout)
+		defer cancel()
+		return administer(ctx, r.consuming, func(a *admin) (struct{}, error) { return struct{}{}, change(a) })
+	})
+	select {
+	case result := <-done:
+		return result.Err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

@@ -1,0 +1,242 @@
+package rabbitmq
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+
+	"github.com/ThreeDotsLabs/watermill"
+	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+)
+
+const (
+	argQueueType          = "x-queue-type"
+	argDeliveryLimit      = "x-delivery-limit"
+	argDeadLetterExchange = "x-dead-letter-exchange"
+	argDeadLetterKey      = "x-dead-letter-routing-key"
+	argDeadLetterStrategy = "x-dead-letter-strategy"
+	argOverflow           = "x-overflow"
+	argMessageTTL         = "x-message-ttl"
+	argMaxLength          = "x-max-length"
+
+	hubSuffix = ".retry.hub"
+)
+
+// hub names the direct exchange that reaches each of a subscription's queues by
+// its name, so that no right on the default exchange is needed. It is not
+// <queue>.dlx or <queue>.retry, which an adopted topology may route elsewhere.
+func hub(queue string) string { return queue + hubSuffix }
+
+func deadLetterExchange(sub driver.Subscription) string { return sub.Queue + ".dlx" }
+
+// quorumArgs puts the delivery limit out of reach: every restart, and every look, counts against it.
+func quorumArgs() amqp.Table {
+	return amqp.Table{argQueueType: "quorum", argDeliveryLimit: int64(math.MaxInt32)}
+}
+
+// deadLetterTo makes a quorum queue keep a dead letter until the queue behind the exchange has it.
+func deadLetterTo(args amqp.Table, exchange, key string) amqp.Table {
+	args[argDeadLetterExchange], args[argDeadLetterKey] = exchange, key
+	if args[argQueueType] == "quorum" && args[argMaxLength] == nil {
+		// RabbitMQ offers that only to a queue that refuses overflow, which a length limit must instead dead-letter.
+		args[argDeadLetterStrategy], args[argOverflow] = "at-least-once", "reject-publish"
+	}
+	return args
+}
+
+func (r *rabbit) plainQueueArgs() amqp.Table {
+	if r.config.ClassicQueues {
+		return amqp.Table{argQueueType: "classic"}
+	}
+	return quorumArgs()
+}
+
+func (r *rabbit) workQueueArgs(sub driver.Subscription) amqp.Table {
+	args := r.plainQueueArgs()
+	for name, limit := range map[string]int64{
+		argMessageTTL:    sub.Limits.TTL.Milliseconds(),
+		argMaxLength:     int64(sub.Limits.MaxLength),
+		argDeliveryLimit: int64(sub.Limits.Deliveries),
+	} {
+		if limit > 0 {
+			args[name] = limit
+		}
+	}
+	return deadLetterTo(args, deadLetterExchange(sub), sub.DeadLetterQueue)
+}
+
+func (r *rabbit) Declare(ctx context.Context, sub driver.Subscription) ([]string, error) {
+	switch {
+	case r.config.ClassicQueues && sub.Limits.Deliveries > 0:
+		return nil, fmt.Errorf("classic queues cannot enforce Limits.Deliveries: %w", errors.ErrUnsupported)
+	case r.watermill != nil && sub.Limits != (driver.Limits{}):
+		return nil, fmt.Errorf("with a watermill-amqp config, set Limits in its Queue.Arguments: %w", errors.ErrUnsupported)
+	}
+	warnings, err := administer(ctx, r.consuming, func(a *admin) ([]string, error) {
+		if r.config.NoDeclare {
+			return nil, verifyTopology(a, sub)
+		}
+		return r.declareTopology(a, sub)
+	})
+	if err == nil {
+		err = r.prepareSlots(ctx, sub)
+	}
+	if err == nil {
+		// Under an alarm there is no telling, and consuming is what clears it.
+		if err = r.checkWrite(ctx, hub(sub.Queue)); errors.Is(err, errNoVerdict) {
+			err = nil
+		}
+	}
+	if hasCode(err, amqp.AccessRefused) {
+		err = fmt.Errorf(`%w; grant configure, write and read on ^%s(\..*)?$ and read on the topic's exchange, `+
+			"or create the topology beforehand and add declare=false to the URL", err, regexp.QuoteMeta(sub.Queue))
+	}
+	r.mu.Lock()
+	delete(r.queueOnlyUntil, sub.Topic)
+	r.mu.Unlock()
+	return warnings, err
+}
+
+func verifyTopology(a *admin, sub driver.Subscription) error {
+	for _, queue := range []string{sub.Queue, sub.DeadLetterQueue} {
+		if _, err := a.requireDepth(queue); err != nil {
+			return fmt.Errorf("declaring is off, and %w", err)
+		}
+	}
+	exists, err := a.hasExchange(hub(sub.Queue))
+	if err == nil && !exists {
+		err = fmt.Errorf("declaring is off, and there is no exchange %q: create it as direct, "+
+			"and bind the work, retry and parking queues to it by their names", hub(sub.Queue))
+	}
+	return err
+}
+
+// declareTopology works backwards, so that no message arrives before its way out exists.
+func (r *rabbit) declareTopology(a *admin, sub driver.Subscription) (warnings []string, err error) {
+	parking, err := r.declareParking(a, sub)
+	if err != nil {
+		return nil, err
+	}
+	hadExchange, err := a.ensureExchange(deadLetterExchange(sub), amqp.ExchangeFanout)
+	if err != nil {
+		return nil, err
+	}
+	work, err := r.declareWorkQueue(a, sub)
+	if err != nil {
+		return nil, err
+	}
+	// An exchange that came with an adopted queue may feed its owner's own retry loop.
+	if work.expected || !hadExchange {
+		if err := a.bind(sub.DeadLetterQueue, sub.DeadLetterQueue, deadLetterExchange(sub)); err != nil {
+			return nil, err
+		}
+	}
+	if err := a.bind(sub.Queue, sub.Queue, hub(sub.Queue)); err != nil {
+		return nil, err
+	}
+	if r.watermill == nil && (work.expected || sub.Queue == sub.DefaultQueue()) {
+		if err := bindToTopic(a, sub, work.expected); err != nil {
+			return nil, err
+		}
+	}
+	return append(work.workWarnings(sub, a.conn.majorVersion()), parking.parkingWarnings(sub.DeadLetterQueue)...), nil
+}
+
+func (r *rabbit) declareParking(a *admin, sub driver.Subscription) (settings, error) {
+	parking, err := r.ensureQueue(a, sub.DeadLetterQueue, r.plainQueueArgs())
+	if err != nil {
+		return parking, err
+	}
+	if _, err := a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect); err != nil {
+		return parking, err
+	}
+	return parking, a.bind(sub.DeadLetterQueue, sub.DeadLetterQueue, hub(sub.Queue))
+}
+
+func (r *rabbit) declareWorkQueue(a *admin, sub driver.Subscription) (settings, error) {
+	if r.watermill != nil {
+		if err := r.buildWatermillTopology(a, sub); err != nil {
+			return settings{}, err
+		}
+	}
+	return r.ensureQueue(a, sub.Queue, r.workQueueArgs(sub))
+}
+
+// ensureQueue creates a queue, or learns the settings of the one that exists.
+func (r *rabbit) ensureQueue(a *admin, name string, args amqp.Table) (found settings, err error) {
+	_, exists, err := a.depth(name)
+	switch {
+	case err != nil:
+	case exists:
+		found, err = a.inspect(name, args)
+	default:
+		found, err = settings{known: true, expected: true, durable: true, args: args}, a.declareQueue(name, args)
+	}
+	if err == nil {
+		r.noteQuorum(name, found.isQuorum())
+	}
+	return found, err
+}
+
+func (r *rabbit) noteQuorum(queue string, quorum bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.quorum[queue] = quorum
+}
+
+func (r *rabbit) buildWatermillTopology(a *admin, sub driver.Subscription) error {
+	config := *r.watermill
+	params := wamqp.BuildTopologyParams{Topic: sub.Topic, QueueName: sub.Queue, ExchangeName: config.Exchange.GenerateName(sub.Topic)}
+	if config.QueueBind.GenerateRoutingKey != nil {
+		params.RoutingKey = config.QueueBind.GenerateRoutingKey(sub.Topic)
+	}
+	if config.TopologyBuilder == nil {
+		config.TopologyBuilder = &wamqp.DefaultTopologyBuilder{}
+	}
+	_, existed, err := a.depth(sub.Queue)
+	if err != nil {
+		return err
+	}
+	err = a.call(func(ch *amqp.Channel) error {
+		return config.TopologyBuilder.BuildTopology(ch, params, config, watermill.NopLogger{})
+	})
+	switch {
+	case err == nil || existed && (hasCode(err, amqp.AccessRefused) || hasCode(err, amqp.PreconditionFailed)):
+		return nil
+	case params.ExchangeName != "" && (hasCode(err, amqp.AccessRefused) || hasCode(err, amqp.PreconditionFailed)):
+		// The exchange may be someone else's. The new queue must not be left unbound, to be adopted so next time.
+		if a.call(func(ch *amqp.Channel) error {
+			return ch.QueueBind(sub.Queue, params.RoutingKey, params.ExchangeName, false, config.QueueBind.Arguments)
+		}) == nil {
+			return nil
+		}
+	}
+	return err
+}
+
+// bindToTopic subscribes the queue to everything that its topic's exchange
+// carries. An adopted queue keeps its bindings, unless the exchange is a fanout.
+func bindToTopic(a *admin, sub driver.Subscription, ownQueue bool) error {
+	err := a.declareExchange(sub.Topic, amqp.ExchangeFanout)
+	setting, kind, _, _ := currentSetting(err)
+	switch {
+	case err == nil || setting != "" && setting != "type":
+		return a.bind(sub.Queue, "", sub.Topic)
+	case setting == "" && !hasCode(err, amqp.AccessRefused):
+		return err
+	case !ownQueue:
+		return nil
+	case setting == "" || kind == amqp.ExchangeTopic: // A fanout ignores the key, so it serves when the type is hidden.
+		if bindErr := a.bind(sub.Queue, "#", sub.Topic); setting != "" || !hasCode(bindErr, amqp.NotFound) {
+			return bindErr
+		}
+		return err
+	default:
+		return fmt.Errorf("exchange %q is of type %s, which needs binding keys; open the broker with rabbitmq.OpenWatermill", sub.Topic, kind)
+	}
+}

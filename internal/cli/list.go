@@ -1,0 +1,106 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/safetext"
+	"github.com/tailrace-go/tailrace/triage"
+)
+
+func (a *app) listCommand() *cobra.Command {
+	var reasons reasonsFlag
+	var limit uint
+	command := &cobra.Command{
+		Use:   "list QUEUE",
+		Short: "List the letters in a parking queue",
+		Example: `  tailrace list orders.dlq
+  tailrace list orders.dlq --reason expired,maxlen --json`,
+		Args: positional(false, "QUEUE"),
+		RunE: func(command *cobra.Command, args []string) error {
+			parsed, err := reasons.parse(command)
+			if err != nil {
+				return err
+			}
+			return a.list(command.Context(), args[0], triage.Filter{Reasons: parsed}, limit)
+		},
+	}
+	reasons.addTo(command)
+	command.Flags().UintVar(&limit, "limit", 0, "stop after `N` letters (default all)")
+	return command
+}
+
+// tableRows bounds the memory that lining up columns takes.
+const tableRows = 1000
+
+func (a *app) list(ctx context.Context, queue string, filter triage.Filter, limit uint) error {
+	if err := a.connect(ctx); err != nil {
+		return err
+	}
+	table := tabwriter.NewWriter(a.out, 0, 0, 2, ' ', 0)
+	defer table.Flush()
+	var total uint
+	counts := map[deadletter.Reason]int{}
+	for letter, err := range triage.Scan(ctx, a.broker, queue, filter) {
+		if err != nil {
+			return err
+		}
+		a.announce()
+		if a.json {
+			err = a.printJSON(letter)
+		} else {
+			err = printRow(table, &letter, total)
+		}
+		if err != nil {
+			return err
+		}
+		counts[letter.Reason]++
+		if total++; total == limit {
+			break
+		}
+	}
+	a.announce()
+	if err := cmp.Or(table.Flush(), a.out.Flush()); err != nil || a.json {
+		return err
+	}
+	fmt.Fprintln(a.status, summarize(counts, total == limit && limit > 0))
+	return nil
+}
+
+func printRow(table *tabwriter.Writer, letter *deadletter.Letter, row uint) error {
+	if row == 0 {
+		fmt.Fprintln(table, "ID\tREASON\tATTEMPTS\tLAST FAILED\tORIGIN\tMESSAGE\tERROR")
+	}
+	fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n",
+		letter.ID, letter.Reason, formatAttempts(letter.Attempts), formatTime(letter.LastFailedAt, time.RFC3339),
+		formatQueue(safetext.Fit(letter.Origin.Queue, 80), letter.Origin.Inferred), cell(letter.MessageID, 36), cell(letter.Error.Message, 80))
+	if row%tableRows == tableRows-1 {
+		return table.Flush()
+	}
+	return nil
+}
+
+func summarize(counts map[deadletter.Reason]int, limited bool) string {
+	total, parts := 0, []string{}
+	for _, reason := range slices.Sorted(maps.Keys(counts)) {
+		total += counts[reason]
+		parts = append(parts, fmt.Sprint(counts[reason], " ", reason))
+	}
+	summary := countLetters(total)
+	if total > 0 {
+		summary += ": " + strings.Join(parts, ", ")
+	}
+	if limited {
+		summary += "; stopped at --limit"
+	}
+	return summary
+}

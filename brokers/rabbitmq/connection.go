@@ -98,7 +98,7 @@ func (d *dialer) explain(err error) error {
 		return err
 	case strings.Contains(failure.Reason, amqp.ErrCredentials.Reason):
 		return fmt.Errorf("the broker refused the user name %q or its password", d.uri.Username)
-	case strings.Contains(failure.Reason, amqp.ErrVhost.Reason):
+	case strings.Contains(failure.Reason, "vhost") && !strings.Contains(failure.Reason, "limit"):
 		return fmt.Errorf("the virtual host %q does not exist, or user %q has no access to it", d.uri.Vhost, d.uri.Username)
 	case failure.Code == amqp.FrameError:
 		return fmt.Errorf("it does not answer in AMQP; check the port, and whether it needs TLS (%s)", failure.Reason)

@@ -102,7 +102,7 @@ func valueSize(value any) (size int) {
 func (r *rabbit) check(p *amqp.Publishing, reserve int) error {
 	for _, property := range shortStrings(p) {
 		if len(property[1]) > maxShortString {
-			return fmt.Errorf("the %s is %d bytes long; RabbitMQ's limit is %d", property[0], len(property[1]), maxShortString)
+			return tooLong("the "+property[0], property[1])
 		}
 	}
 	if p.Expiration != "" {
@@ -146,7 +146,7 @@ func checkField(value any) error {
 	case amqp.Table:
 		for name, field := range value {
 			if len(name) > maxShortString {
-				return fmt.Errorf("a header's name is %d bytes long; RabbitMQ's limit is %d", len(name), maxShortString)
+				return tooLong("a header's name", name)
 			}
 			if err := checkField(field); err != nil {
 				return fmt.Errorf("header %q: %w", name, err)
@@ -154,4 +154,8 @@ func checkField(value any) error {
 		}
 	}
 	return nil
+}
+
+func tooLong(what, value string) error {
+	return fmt.Errorf("%s is %d bytes long; RabbitMQ's limit is %d", what, len(value), maxShortString)
 }

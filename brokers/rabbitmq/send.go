@@ -143,7 +143,9 @@ func (r *rabbit) sendToTopic(ctx context.Context, topic string, messages []deadl
 		if batch.errs[i] = r.check(&batch.messages[i], deathReserve(topic)); batch.errs[i] != nil {
 			return driver.FailAll(len(messages), batch.errs[i]) // Nothing of a bad batch is sent.
 		}
-		if key := messages[i].Properties.RoutingKey; key != "" {
+		if key := messages[i].Properties.RoutingKey; len(key) > maxShortString {
+			return driver.FailAll(len(messages), tooLong("the routing key", key))
+		} else if key != "" {
 			if batch.keys == nil {
 				batch.keys = make([]string, len(messages))
 			}

@@ -85,8 +85,12 @@ func toCopy(message *deadletter.Envelope, maxHeaderBytes int, options copyOption
 		}
 	}
 	p := &message.Properties
+	// Written even if empty, as it marks the copy.
+	if size := fieldSize(headerExchange, p.Exchange); size <= room {
+		publishing.Headers[headerExchange] = p.Exchange
+		room -= size
+	}
 	record(headerRoutingKey, p.RoutingKey)
-	record(headerExchange, p.Exchange)
 	record(headerUserID, p.UserID)
 	record(headerExpiration, p.Expiration)
 	if cc, found := message.Headers.Get("CC"); found {
@@ -120,8 +124,7 @@ func fromDelivery(d *amqp.Delivery, restoreOriginal bool) deadletter.Envelope {
 		},
 	}
 	// A copy's own address says nothing about the message.
-	isCopy := d.Headers[headerRoutingKey] != nil || d.Headers[headerExchange] != nil || strings.HasSuffix(d.Exchange, hubSuffix)
-	if !restoreOriginal || !isCopy {
+	if isCopy := d.Headers[headerExchange] != nil || strings.HasSuffix(d.Exchange, hubSuffix); !isCopy || !restoreOriginal {
 		message.Properties.Exchange, message.Properties.RoutingKey = d.Exchange, d.RoutingKey
 	}
 	if message.Payload == nil {

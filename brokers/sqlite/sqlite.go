@@ -3,7 +3,7 @@
 //
 // Every commit is flushed to disk. Processes on one machine can share the file,
 // so the tailrace command works while the service runs; a network file system
-// cannot hold it. What a killed process held is delivered again within ten
+// cannot hold it. What a killed process held is delivered again within twelve
 // seconds. The file is created by the first subscription, not by Open.
 package sqlite
 
@@ -111,7 +111,7 @@ func connect(ctx context.Context, db *sql.DB, create bool) (*sql.Conn, error) {
 	}
 	// The wait for a lock is short because the driver tries again itself. SQLite's
 	// own backoff grows until a busy writer starves every other process.
-	settings := `PRAGMA busy_timeout = 3; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON;
+	settings := `PRAGMA busy_timeout = 1; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON;
 		PRAGMA journal_size_limit = 67108864;`
 	if create {
 		settings += `PRAGMA journal_mode = WAL;`

@@ -152,13 +152,13 @@ type turn struct {
 	claimed        []row
 	// drained is set if the claim got less than it asked for.
 	drained bool
-	lapsed  bool
+	// lost is why the stream cannot go on.
+	lost error
 }
 
 func (s *stream) takeTurn(db *session, renew bool) (t turn, err error) {
 	if renew {
-		held, err := db.renewLease(s.owner)
-		if t.lapsed = !held; err != nil || t.lapsed {
+		if t.lost, err = s.renew(db); t.lost != nil || err != nil {
 			return t, err
 		}
 	}
@@ -182,10 +182,20 @@ func (s *stream) takeTurn(db *session, renew bool) (t turn, err error) {
 	return t, db.lend(t.claimed, s.owner)
 }
 
+func (s *stream) renew(db *session) (lost, err error) {
+	if held, err := db.renewLease(s.owner); !held {
+		return errLeaseLapsed, err
+	}
+	if kind, err := db.kindOf(s.queue); kind == noQueue {
+		return notFound(s.queue, nil), err
+	}
+	return nil, nil //nolint:nilnil // Neither is the good case.
+}
+
 // commitTurn applies a committed turn. stale says that others may have added to the queue.
 func (s *stream) commitTurn(t turn, stale bool) {
-	if t.lapsed {
-		s.end(errLeaseLapsed)
+	if t.lost != nil {
+		s.end(t.lost)
 		return
 	}
 	if stale || t.drained {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -11,8 +12,11 @@ import (
 )
 
 const (
-	leaseTime     = 8 * time.Second
-	renewInterval = time.Second
+	leaseTime     = 10 * time.Second
+	renewInterval = 2 * time.Second
+	// A worker that has held the write lock for longestRun steps aside for turnPause, as locks have no queue.
+	longestRun = 100 * time.Millisecond
+	turnPause  = 2 * time.Millisecond
 	// pollInterval is how soon another process's commit is noticed.
 	pollInterval = 20 * time.Millisecond
 	// failurePause keeps a failing database, such as one on a full disk, from being hammered.
@@ -64,6 +68,10 @@ type worker struct {
 	changes   int64
 	polledAt  time.Time
 	renewedAt time.Time
+	// refusals counts the rounds in a row that found the database locked.
+	refusals int
+	// busyFor is how long it has worked since it last stepped aside.
+	busyFor time.Duration
 }
 
 func (w *worker) run() {
@@ -78,8 +86,24 @@ func (w *worker) run() {
 		case <-w.woken:
 		case <-alarm.C:
 		}
-		alarm.Reset(w.round())
+		began := time.Now()
+		idle := w.round()
+		if w.busyFor += time.Since(began); w.refusals > 0 || w.busyFor > longestRun {
+			w.stepAside()
+		}
+		alarm.Reset(idle)
 	}
+}
+
+// stepAside waits for a random time, which grows while many processes compete,
+// except for one whose leases are at stake.
+func (w *worker) stepAside() {
+	pause, unrenewed := turnPause, time.Since(w.renewedAt)
+	if atStake := unrenewed > 2*renewInterval && unrenewed < leaseTime; w.refusals > 0 && !atStake {
+		pause = rand.N(turnPause << min(w.refusals, 4)) //nolint:gosec // Jitter is no secret.
+	}
+	time.Sleep(pause)
+	w.busyFor = 0
 }
 
 // round does all pending work, and returns how long there is none to expect.
@@ -90,6 +114,7 @@ func (w *worker) round() time.Duration {
 	streams := slices.Clone(w.streams)
 	w.mu.Unlock()
 	if len(jobs) == 0 && len(streams) == 0 {
+		w.refusals = 0
 		return time.Hour
 	}
 
@@ -98,8 +123,10 @@ func (w *worker) round() time.Duration {
 		w.mu.Lock()
 		w.jobs = append(jobs, w.jobs...)
 		w.mu.Unlock()
-		return time.Millisecond
+		w.refusals++
+		return 0
 	}
+	w.refusals = 0
 	if err != nil {
 		w.disconnect()
 		err = fmt.Errorf("%s: %w", w.Driver, err)

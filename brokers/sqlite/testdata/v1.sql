@@ -1,0 +1,48 @@
+CREATE TABLE tailrace_schema (version INTEGER NOT NULL);
+INSERT INTO tailrace_schema (version) VALUES (1);
+
+CREATE TABLE tailrace_queues (
+    name TEXT PRIMARY KEY,
+    kind TEXT NOT NULL CHECK (kind IN ('work', 'parking'))
+);
+
+CREATE TABLE tailrace_bindings (
+    topic TEXT NOT NULL,
+    queue TEXT NOT NULL REFERENCES tailrace_queues (name) ON DELETE CASCADE,
+    PRIMARY KEY (topic, queue)
+);
+
+CREATE TABLE tailrace_leases (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    expires_at INTEGER NOT NULL -- Unix milliseconds
+);
+
+CREATE TABLE tailrace_messages (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    queue      TEXT NOT NULL,
+    due_at     INTEGER NOT NULL,           -- Unix milliseconds; 0 in a parking queue
+    owner      INTEGER NOT NULL DEFAULT 0, -- a lease, or 0
+    deliveries INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX tailrace_messages_due ON tailrace_messages (queue, due_at, id, owner);
+CREATE INDEX tailrace_messages_lent ON tailrace_messages (owner) WHERE owner <> 0;
+
+CREATE TABLE tailrace_bodies (
+    id       INTEGER PRIMARY KEY REFERENCES tailrace_messages (id) ON DELETE CASCADE,
+    envelope TEXT NOT NULL, -- JSON: id, key, headers and properties
+    payload  BLOB
+);
+
+INSERT INTO tailrace_queues VALUES ('orders', 'work'), ('orders.dlq', 'parking');
+INSERT INTO tailrace_bindings VALUES ('orders', 'orders');
+INSERT INTO tailrace_leases VALUES (1, 1700000008000);
+INSERT INTO tailrace_messages VALUES
+    (1, 'orders', 1700000000000, 1, 1),
+    (2, 'orders', 1700000000000, 0, 0),
+    (3, 'orders', 1700000001000, 0, 0),
+    (4, 'orders.dlq', 0, 0, 0);
+INSERT INTO tailrace_bodies VALUES
+    (1, '{"id":"lent","payload":null}', X''),
+    (2, '{"id":"ready","payload":null}', NULL),
+    (3, '{"id":"waiting","payload":null,"headers":[{"name":"tailrace-version","value":"1"},{"name":"tailrace-subscription","value":"orders"},{"name":"tailrace-attempts","value":"1"}]}', X'7b7d'),
+    (4, '{"id":"parked","key":"k","payload":null,"headers":[{"name":"n","type":"int32","value":7},{"name":"tailrace-version","value":"1"},{"name":"tailrace-reason","value":"permanent"},{"name":"tailrace-subscription","value":"orders"}],"properties":{"content_type":"image/png"}}', X'ff');

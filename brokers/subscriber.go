@@ -79,7 +79,7 @@ func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 	go func() {
 		defer end()
 		defer close(out)
-		defer consumer.Close() //nolint:errcheck // The broker redelivers what could not be acknowledged.
+		defer consumer.Close() // The broker redelivers what could not be acknowledged.
 		for {
 			delivery, err := consumer.Next()
 			if err != nil {

@@ -222,7 +222,7 @@ func decodeValue(kind string, data []byte) (any, error) {
 		value, err := decode[text](data)
 		return string(value), err
 	case "null":
-		return nil, nil
+		return nil, nil //nolint:nilnil // Null is a value.
 	case "bytes":
 		value, err := decode[*text](data)
 		return value.nullableBytes(), err

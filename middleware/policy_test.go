@@ -13,7 +13,7 @@ import (
 func TestRanges(t *testing.T) {
 	seconds := func(bounds ...float64) []driver.WaitRange {
 		ranges := []driver.WaitRange{}
-		for i := 0; i < len(bounds); i += 2 {
+		for i := 0; i+1 < len(bounds); i += 2 {
 			ranges = append(ranges, driver.WaitRange{Shortest: time.Duration(bounds[i] * 1e9), Longest: time.Duration(bounds[i+1] * 1e9)})
 		}
 		return ranges
@@ -37,7 +37,7 @@ func TestInvalidPoliciesNameTheirField(t *testing.T) {
 	for field, policies := range map[string][]middleware.RetryPolicy{
 		"Retry.MaxAttempts": {{MaxAttempts: -1}, {MaxAttempts: math.MaxInt}},
 		"Retry.Initial":     {{Initial: -1}, {Initial: time.Hour}},
-		"Retry.Max ":        {{Max: -1}, {Max: 8 * 24 * time.Hour}},
+		"Retry.Max is":      {{Max: -1}, {Max: 8 * 24 * time.Hour}},
 		"Retry.Multiplier":  {{Multiplier: .5}, {Multiplier: math.NaN()}, {Multiplier: math.Inf(1)}},
 		"Retry.Jitter":      {{Jitter: -.1}, {Jitter: 1}, {Jitter: math.NaN()}, {Jitter: .1, NoJitter: true}},
 		"Retry.Waits":       {{Waits: []time.Duration{1, 0}}, {Waits: []time.Duration{1}, Multiplier: 2}},

@@ -109,7 +109,7 @@ func (f *feed) Subscribe(ctx context.Context, _ string) (<-chan *message.Message
 	out := make(chan *message.Message)
 	go func() {
 		defer close(out)
-		defer f.consumer.Close() //nolint:errcheck // The broker redelivers what could not be acknowledged.
+		defer f.consumer.Close() // The broker redelivers what could not be acknowledged.
 		for {
 			delivery, err := f.consumer.Next()
 			if err != nil {

@@ -52,7 +52,7 @@ const maxNameBytes = 220
 // Resolve validates the subscription and fills in its default names for d.
 func (s Subscription) Resolve(d Driver) (Subscription, error) {
 	if s.Topic == "" {
-		return s, errors.New("Topic is empty") //nolint:staticcheck // It starts with a field's name.
+		return s, errors.New("Topic is empty")
 	}
 	if namer, ok := d.(QueueNamer); ok && s.Queue == "" {
 		s.Queue = namer.QueueName(s.Topic, s.Group)

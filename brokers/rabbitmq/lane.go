@@ -169,7 +169,7 @@ func (l *lane) run(ctx context.Context, link *link) error {
 	err = l.write(channel, unconfirmed, closed)
 	close(unconfirmed)
 	<-collected
-	go channel.Close() //nolint:errcheck // Unless idle it is closed already, and under an alarm this hangs.
+	go channel.Close() // Unless idle it is closed already, and under an alarm this hangs.
 	return err
 }
 

@@ -98,7 +98,7 @@ func TestListingNeverUsesUpADeliveryLimit(t *testing.T) {
 				owner.Queue("dead", queue.args)
 				owner.DeadLetterEachWay("dead")
 				for i, id := range rig.IDs("m", 36) {
-					owner.Send("", "dead", amqp.Publishing{MessageId: id, UserId: "guest", Priority: uint8(i % 10)}) //nolint:gosec // It is below 10.
+					owner.Send("", "dead", amqp.Publishing{MessageId: id, UserId: "guest", Priority: uint8(i % 10)})
 				}
 				operator := host.As(t, ".*", ".*", ".*").Open(t)
 				first := sortedLetters(t, operator, "dead")

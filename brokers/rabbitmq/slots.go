@@ -19,10 +19,10 @@ import (
 // grid holds the delays that slots can have: round numbers about 9% apart, from
 // 10 ms to 11 days. Slot names are stored in brokers, so it must not change.
 var grid = func() (delays []time.Duration) {
-	steps := []time.Duration{10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 25, 27, 30, 33, 36, 40, 43, 46, 50, 55, 60, 65, 70, 75, 80, 90}
+	steps := []int{10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 25, 27, 30, 33, 36, 40, 43, 46, 50, 55, 60, 65, 70, 75, 80, 90}
 	for unit := time.Millisecond; unit <= 10_000*time.Second; unit *= 10 {
 		for _, step := range steps {
-			delays = append(delays, step*unit)
+			delays = append(delays, time.Duration(step)*unit)
 		}
 	}
 	return delays

@@ -45,7 +45,7 @@ func Open(ctx context.Context, path string) (*brokers.Broker, error) {
 	case "":
 		return nil, errors.New("the sqlite URL has no path; try sqlite:tailrace.db")
 	case ":memory:":
-		return nil, errors.New("the sqlite broker needs a file; for a broker in memory, use the URL memory:")
+		return nil, errors.New("the sqlite broker needs a file; the URL memory: gives a broker in memory")
 	}
 	name := "sqlite:" + path
 	path, err := filepath.Abs(path)

@@ -93,7 +93,7 @@ func (a *app) confirm(ctx context.Context, question string) error {
 	case answer = <-answers:
 	case <-ctx.Done():
 	}
-	interactive := term.IsTerminal(int(os.Stdin.Fd())) //nolint:gosec // A descriptor is small.
+	interactive := term.IsTerminal(int(os.Stdin.Fd()))
 	if !interactive || ctx.Err() != nil {
 		fmt.Fprintln(a.status)
 	}

@@ -93,7 +93,7 @@ func (s *session) readClock() error { return s.row(s.dialect.Now).into(&s.now) }
 
 func (s *session) prepare(query string) (statement *sql.Stmt, err error) {
 	if statement = s.statements[query]; statement == nil {
-		if statement, err = s.conn.PrepareContext(context.Background(), query); err == nil { //nolint:sqlclosecheck // See close.
+		if statement, err = s.conn.PrepareContext(context.Background(), query); err == nil {
 			s.statements[query] = statement
 		}
 	}

@@ -189,7 +189,7 @@ func (s *stream) renew(db *session) (lost, err error) {
 	if kind, err := db.kindOf(s.queue); kind == noQueue {
 		return notFound(s.queue, nil), err
 	}
-	return nil, nil //nolint:nilnil // Neither is the good case.
+	return nil, nil
 }
 
 // commitTurn applies a committed turn. stale says that others may have added to the queue.

@@ -1,0 +1,22 @@
+LINTER_VERSION := v2.15.0
+CACHE := $(or $(TAILRACE_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tailrace)
+LINTER := $(CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
+
+.PHONY: help test lint bench
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-7s %s\n", $$1, $$2 }' Makefile
+
+test: ## Run every test with -race, on both versions of RabbitMQ; ARGS go to go test
+	scripts/with-brokers rabbitmq rabbitmq3 -- go test -race -count=1 -parallel 8 -timeout 15m $(or $(ARGS),./...)
+
+lint: $(LINTER) ## Run go vet and golangci-lint on all code
+	go vet ./... && $(LINTER) run
+	cd bench && go vet ./... && $(LINTER) run
+
+bench: ## Time Tailrace beside its peers; ARGS go to the program, as in ARGS='-only clean'
+	cd bench && ../scripts/with-brokers rabbitmq -- \
+		sh -c 'go run . -url "$$(cat "$$TAILRACE_TEST_BROKERS/rabbitmq/url")" "$$@"' bench $(ARGS)
+
+$(LINTER):
+	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINTER_VERSION)

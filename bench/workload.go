@@ -1,0 +1,141 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/middleware"
+	"github.com/tailrace-go/tailrace/router"
+)
+
+const (
+	retryWait = time.Second
+	// timeLimit ends the run of a slow entrant, whose rate so far then counts.
+	timeLimit = 5 * time.Second
+)
+
+var errFailed = errors.New("the handler failed")
+
+// workload is what a handler does with a backlog.
+type workload struct {
+	name     string
+	messages int
+	work     time.Duration
+	flaky    bool // every tenth message fails once
+	poison   bool // every message is parked
+}
+
+var workloads = []workload{
+	{name: "clean", messages: 100_000},
+	{name: "io", messages: 60_000, work: 2 * time.Millisecond},
+	{name: "flaky", messages: 60_000, work: 2 * time.Millisecond, flaky: true},
+	{name: "poison", messages: 30_000, poison: true},
+}
+
+// scaled bounds a backlog's bytes.
+func scaled(messages int) int { return min(messages, 400<<20 / *payloadSize) }
+
+// trial is one entrant's run of a workload. It counts first attempts, or for poison, confirmed letters.
+type trial struct {
+	workload
+	seen    []atomic.Bool
+	counted atomic.Int64
+	begin   sync.Once
+	began   chan time.Time
+	done    chan struct{}
+	// patient lifts the time limit.
+	patient bool
+}
+
+func newTrial(w workload, messages int) *trial {
+	w.messages = scaled(messages)
+	return &trial{workload: w, seen: make([]atomic.Bool, w.messages), began: make(chan time.Time, 1), done: make(chan struct{})}
+}
+
+// handle is the handler of every entrant.
+func (t *trial) handle(id string) error {
+	t.begin.Do(func() { t.began <- time.Now() })
+	n := get(strconv.Atoi(id))
+	first := !t.seen[n].Swap(true)
+	time.Sleep(t.work)
+	if t.poison {
+		return errFailed
+	}
+	if first {
+		t.count()
+	}
+	if t.flaky && first && n%10 == 9 {
+		return errFailed
+	}
+	return nil
+}
+
+func (t *trial) count() {
+	if t.counted.Add(1) == int64(t.messages) {
+		close(t.done)
+	}
+}
+
+// rate waits for the end, and returns messages per second since the first call.
+func (t *trial) rate() float64 {
+	began := <-t.began
+	if t.patient {
+		<-t.done
+	}
+	select {
+	case <-t.done:
+	case <-time.After(timeLimit):
+	}
+	return float64(t.counted.Load()) / time.Since(began).Seconds()
+}
+
+var noLog = slog.New(slog.DiscardHandler)
+
+func (t *trial) route(topic string) router.Route {
+	route := router.Route{Topic: topic, Concurrency: *workers, Retry: middleware.RetryPolicy{Initial: retryWait}}
+	if t.poison {
+		route.Rules = []middleware.Rule{middleware.PermanentIf(errFailed)}
+	}
+	return route
+}
+
+func (t *trial) runTailrace(broker *brokers.Broker, topic string) float64 {
+	config := router.Config{OnPark: func(context.Context, deadletter.Letter, error) { t.count() }}
+	defer startRoute(broker, config, t.route(topic), func(msg *message.Message) error { return t.handle(msg.UUID) })()
+	return t.rate()
+}
+
+func startRoute(broker *brokers.Broker, config router.Config, route router.Route, handler func(*message.Message) error) (stop func()) {
+	config.Logger = noLog
+	r := get(router.New(broker, config))
+	must(r.Handle(route, handler))
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { must(r.Run(ctx)) })
+	<-r.Running()
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
+// fill publishes messages whose ids count from zero.
+func fill(publisher message.Publisher, topic string, n int) {
+	payload := make([]byte, *payloadSize)
+	for start := 0; start < n; start += 5000 {
+		batch := make([]*message.Message, min(5000, n-start))
+		for i := range batch {
+			batch[i] = message.NewMessage(strconv.Itoa(start+i), payload)
+		}
+		must(publisher.Publish(topic, batch...))
+	}
+}

@@ -6,9 +6,11 @@
 package brokers
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -18,6 +20,7 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/convert"
 	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
 type (
@@ -46,6 +49,7 @@ const defaultTimeout = 30 * time.Second
 type Broker struct {
 	driver     driver.Driver
 	marshaling driver.Marshaling
+	telemetry  *telemetry.Publisher
 	subscriber *Subscriber
 
 	open  context.Context //nolint:containedctx // It is the broker's lifetime.
@@ -64,7 +68,7 @@ var (
 
 // New wraps a driver. It is for adapters; services call Open or an adapter's constructor.
 func New(d driver.Driver) *Broker {
-	b := &Broker{driver: d, marshaling: convert.For(d)}
+	b := &Broker{driver: d, marshaling: convert.For(d), telemetry: telemetry.ForPublisher(d.String())}
 	b.open, b.shut = context.WithCancel(context.Background())
 	b.subscriber = b.Subscriber(SubscriberConfig{})
 	b.close = sync.OnceValue(func() error {
@@ -97,28 +101,33 @@ func (b *Broker) Publish(topic string, messages ...*message.Message) error {
 	envelopes := make([]deadletter.Envelope, len(messages))
 	for i, msg := range messages {
 		if msg == nil {
-			return fmt.Errorf("publish to %q: message %d is nil", topic, i)
+			return publishError(topic, fmt.Errorf("message %d is nil", i))
 		}
 		if i == 0 {
 			ctx = msg.Context()
 		}
 		var err error
 		if envelopes[i], err = b.marshaling.Marshal(msg); err != nil {
-			return fmt.Errorf("publish to %q: %w", topic, err)
+			return publishError(topic, err)
 		}
 	}
-	return b.Send(ctx, topic, envelopes...)
+	return publishError(topic, b.send(ctx, topic, envelopes, func(i int) context.Context { return messages[i].Context() }))
 }
 
 // Send is Publish for messages with a key, typed headers or native properties.
 func (b *Broker) Send(ctx context.Context, topic string, messages ...deadletter.Envelope) error {
-	if err := b.send(ctx, topic, messages); err != nil {
-		return fmt.Errorf("publish to %q: %w", topic, err)
-	}
-	return nil
+	return publishError(topic, b.send(ctx, topic, slices.Clone(messages), func(int) context.Context { return ctx }))
 }
 
-func (b *Broker) send(ctx context.Context, topic string, messages []deadletter.Envelope) error {
+func publishError(topic string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("publish to %q: %w", topic, err)
+}
+
+// send adds each message's trace context, from contextOf, to the given slice.
+func (b *Broker) send(ctx context.Context, topic string, messages []deadletter.Envelope, contextOf func(int) context.Context) error {
 	if topic == "" {
 		return errors.New("the topic is empty")
 	}
@@ -135,7 +144,10 @@ func (b *Broker) send(ctx context.Context, topic string, messages []deadletter.E
 	}
 	ctx, cancel := withDefaultTimeout(ctx)
 	defer cancel()
-	return intake.Send(ctx, b.driver, driver.Destination{Subscription: Subscription{Topic: topic}}, messages...)
+	sending := b.telemetry.Begin(topic, messages, contextOf)
+	errs := b.driver.Send(ctx, driver.Destination{Subscription: Subscription{Topic: topic}}, messages)
+	sending.End(ctx, errs)
+	return cmp.Or(errs...)
 }
 
 // Declare creates a subscription ahead of its consumer, so that messages

@@ -81,7 +81,7 @@ func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 		defer close(out)
 		defer consumer.Close() // The broker redelivers what could not be acknowledged.
 		for {
-			delivery, err := consumer.Next()
+			delivery, err := consumer.Next(ctx)
 			if err != nil {
 				return
 			}

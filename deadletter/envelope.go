@@ -2,6 +2,9 @@ package deadletter
 
 import (
 	"bytes"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
 	"time"
 )
 
@@ -54,4 +57,16 @@ func (e *Envelope) Clone() Envelope {
 	clone.Payload = bytes.Clone(e.Payload)
 	clone.Headers = e.Headers.clone()
 	return clone
+}
+
+// Fingerprint is a hash of the content, and the same for every delivery of one stored e.
+func (e *Envelope) Fingerprint() string {
+	hash := sha256.New()
+	fmt.Fprintf(hash, "%q %q %q %d ", e.ID, e.Key, e.Properties.MessageID, e.Properties.Timestamp.Unix())
+	fmt.Fprintf(hash, "%q %q %d ", e.Properties.CorrelationID, e.Properties.Type, len(e.Headers))
+	for _, header := range e.Headers {
+		fmt.Fprintf(hash, "%q %q ", header.Name, header.Text())
+	}
+	hash.Write(e.Payload)
+	return hex.EncodeToString(hash.Sum(nil)[:8])
 }

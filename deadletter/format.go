@@ -23,6 +23,8 @@ const (
 	headerAttempts     = "tailrace-attempts"
 	headerReplays      = "tailrace-replays"
 	headerRetryAt      = "tailrace-retry-at"
+	headerTraceparent  = "tailrace-traceparent"
+	headerBusinessID   = "tailrace-business-id"
 	headerFirstFailed  = "tailrace-first-failed-at"
 	headerLastFailed   = "tailrace-last-failed-at"
 	headerError        = "tailrace-error"
@@ -56,7 +58,7 @@ func IsBookkeeping(name string) bool {
 // payload and the producer's headers are never touched. counted is false if
 // there was no room for the attempt counter, so that a retry could loop.
 func (l *Letter) Encode(room int) (message Envelope, counted bool) {
-	const ownHeaders = 16
+	const ownHeaders = 18
 	w := headerWriter{room: min(room, headerBudget)}
 	w.headers = append(make(Headers, 0, len(l.Message.Headers)+ownHeaders), l.Message.Headers...)
 
@@ -67,6 +69,8 @@ func (l *Letter) Encode(room int) (message Envelope, counted bool) {
 	w.put(headerReplays, formatCounter(l.Replays))
 	w.put(headerID, l.ID)
 	w.putTime(headerRetryAt, l.RetryAt)
+	w.put(headerTraceparent, l.Traceparent)
+	w.putText(headerBusinessID, l.BusinessID, maxLabelBytes)
 	w.put(headerErrorClass, string(l.Error.Class))
 	w.putTime(headerLastFailed, l.LastFailedAt)
 	w.putTime(headerFirstFailed, l.FirstFailedAt)
@@ -145,6 +149,7 @@ func readOwn(headers Headers) (letter Letter, found bool) {
 		Dialect:       DialectTailrace,
 		Attempts:      Count(parseCounter(headers.Text(headerAttempts))),
 		Replays:       parseCounter(headers.Text(headerReplays)),
+		BusinessID:    headers.Text(headerBusinessID),
 		RetryAt:       parseTime(headers.Text(headerRetryAt)),
 		FirstFailedAt: parseTime(headers.Text(headerFirstFailed)),
 		LastFailedAt:  parseTime(headers.Text(headerLastFailed)),
@@ -163,6 +168,9 @@ func readOwn(headers Headers) (letter Letter, found bool) {
 	})
 	if id := headers.Text(headerID); letterID.MatchString(id) {
 		letter.ID = id
+	}
+	if context := headers.Text(headerTraceparent); traceID(context) != "" {
+		letter.Traceparent = context[:traceparentBytes]
 	}
 	if class := Class(headers.Text(headerErrorClass)); class == ClassTransient || class == ClassPermanent {
 		letter.Error.Class = class

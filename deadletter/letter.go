@@ -24,8 +24,14 @@ type Letter struct {
 	Attempts Count `json:"attempts"`
 	Replays  int   `json:"replays"`
 	// Dialect names the headers that Reason was read from.
-	Dialect       Dialect   `json:"dialect"`
-	TraceID       string    `json:"trace_id"`
+	Dialect Dialect `json:"dialect"`
+	// TraceID is that of the latest attempts.
+	TraceID string `json:"trace_id"`
+	// Traceparent is the W3C trace context of those attempts, where it is not the
+	// message's own: the producer did not trace, or a replay began a new trace.
+	Traceparent string `json:"traceparent,omitempty"`
+	// BusinessID is what the route calls the message, such as an order number.
+	BusinessID    string    `json:"business_id,omitempty"`
 	Origin        Origin    `json:"origin"`
 	Error         Error     `json:"error"`
 	FirstFailedAt time.Time `json:"first_failed_at,omitzero"`
@@ -108,6 +114,9 @@ type Event struct {
 	Queue  string `json:"queue,omitempty"`
 	Reason Reason `json:"reason,omitempty"`
 	Count  int    `json:"count,omitempty"`
+
+	// Traceparent is, for a replay, the trace context that it left behind.
+	Traceparent string `json:"traceparent,omitempty"`
 }
 
 // EventKind says what happened to a message.

@@ -1,9 +1,7 @@
 package deadletter
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
-	"fmt"
+	"cmp"
 	"regexp"
 	"strings"
 	"time"
@@ -37,7 +35,7 @@ func Read(message Envelope, parkedIn string) Letter {
 		letter.Origin.Queue, letter.Origin.Inferred = queue, true
 	}
 	if letter.ID == "" {
-		letter.ID = contentID(&message)
+		letter.ID = message.Fingerprint()
 	}
 	return letter
 }
@@ -75,7 +73,12 @@ func (l *Letter) Replayed(at time.Time) Letter {
 	replayed.Error.Stack = ""
 	replayed.Origin.Inferred = false
 	replayed.Replays++
-	replayed.History = append([]Event{{Kind: EventReplay, At: at.UTC(), Queue: l.Origin.Queue}}, l.History...)
+	replayed.Traceparent = ""
+	event := Event{Kind: EventReplay, At: at.UTC(), Queue: l.Origin.Queue}
+	if context := cmp.Or(l.Traceparent, l.Message.Headers.Text("traceparent")); traceID(context) != "" {
+		event.Traceparent = context[:traceparentBytes]
+	}
+	replayed.History = append([]Event{event}, l.History...)
 	return replayed
 }
 
@@ -83,8 +86,10 @@ func (l *Letter) setMessage(message Envelope) {
 	l.Message = message
 	l.Message.Headers = message.Headers.Without(IsBookkeeping)
 	l.MessageID = message.MessageID()
-	l.TraceID = traceID(message.Headers.Text("traceparent"))
+	l.TraceID = traceID(cmp.Or(l.Traceparent, message.Headers.Text("traceparent")))
 }
+
+const traceparentBytes = 55
 
 var traceparent = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}`)
 
@@ -93,15 +98,4 @@ func traceID(header string) string {
 		return ""
 	}
 	return header[3:35]
-}
-
-func contentID(message *Envelope) string {
-	hash := sha256.New()
-	fmt.Fprintf(hash, "%q %q %q %d ", message.ID, message.Key, message.Properties.MessageID, message.Properties.Timestamp.Unix())
-	fmt.Fprintf(hash, "%q %q %d ", message.Properties.CorrelationID, message.Properties.Type, len(message.Headers))
-	for _, header := range message.Headers {
-		fmt.Fprintf(hash, "%q %q ", header.Name, header.Text())
-	}
-	hash.Write(message.Payload)
-	return hex.EncodeToString(hash.Sum(nil)[:8])
 }

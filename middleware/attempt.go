@@ -61,7 +61,7 @@ func (c *attemptContext) Value(key any) any {
 
 // runAttempt runs the handler on a copy of the message, so that nothing it does
 // can settle the original or change what a later attempt sees.
-func runAttempt(h message.HandlerFunc, j *journey, maxAttempts int) ([]*message.Message, error) {
+func runAttempt(ctx context.Context, h message.HandlerFunc, j *journey, maxAttempts int) ([]*message.Message, error) {
 	if j.delivery != nil && j.delivery.DecodeErr != nil {
 		return nil, BadPayload(j.delivery.DecodeErr)
 	}
@@ -72,7 +72,7 @@ func runAttempt(h message.HandlerFunc, j *journey, maxAttempts int) ([]*message.
 		}
 	}
 	msg.SetContext(&attemptContext{
-		Context:  j.ctx,
+		Context:  ctx,
 		attempt:  Attempt{int(j.letter.Attempts) + 1, maxAttempts, j.letter.Replays, j.letter.Error},
 		envelope: &j.letter.Message,
 		delivery: j.delivery,

@@ -12,10 +12,12 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/convert"
 	"github.com/tailrace-go/tailrace/internal/intake"
 	"github.com/tailrace-go/tailrace/internal/safetext"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
 // Hook is told about a message once its retry or its letter is stored. It runs
@@ -33,16 +35,42 @@ type journey struct {
 	letter   deadletter.Letter
 	// err is the latest failure.
 	err error
+
+	telemetry *telemetry.Subscription
+	// traced is ctx with the latest attempt's span.
+	traced context.Context //nolint:containedctx // It lives as long as one call.
 }
 
-func resume(ctx context.Context, msg *message.Message) *journey {
-	j := &journey{msg: msg, ctx: ctx, delivery: intake.From(ctx)}
+// stockTopics has the instruments of messages that came from stock subscribers.
+type stockTopics struct{ byTopic sync.Map }
+
+func (s *stockTopics) telemetry(topic string) *telemetry.Subscription {
+	found, ok := s.byTopic.Load(topic)
+	if !ok {
+		found, _ = s.byTopic.LoadOrStore(topic, telemetry.ForSubscription("watermill:", &driver.Subscription{Topic: topic, Queue: topic}))
+	}
+	return found.(*telemetry.Subscription)
+}
+
+func (s *stockTopics) resume(ctx context.Context, msg *message.Message) *journey {
+	j := &journey{msg: msg, ctx: ctx, traced: ctx, delivery: intake.From(ctx)}
 	if j.delivery != nil {
-		j.letter = deadletter.Resume(j.delivery.Message, j.delivery.Subscription().Queue)
+		j.letter, j.telemetry = deadletter.Resume(j.delivery.Message, j.delivery.Subscription().Queue), j.delivery.Telemetry()
 	} else {
-		j.letter = deadletter.Resume(convert.ToEnvelope(msg), message.SubscribeTopicFromCtx(ctx))
+		topic := message.SubscribeTopicFromCtx(ctx)
+		j.letter, j.telemetry = deadletter.Resume(convert.ToEnvelope(msg), topic), s.telemetry(topic)
 	}
 	return j
+}
+
+// identify asks the route for the message's business id, once it is needed.
+func (j *journey) identify(businessID func(*message.Message) string) {
+	if businessID == nil || j.letter.BusinessID != "" {
+		return
+	}
+	defer func() { _ = recover() }() // A message that is too malformed to name must still be parked.
+	const longest = 255
+	j.letter.BusinessID = safetext.Fit(businessID(j.msg), longest)
 }
 
 // interrupted tells a shutdown from a failure by the state of the subscription.
@@ -54,19 +82,36 @@ func (j *journey) interrupted() bool {
 // fail records a failed attempt.
 func (j *journey) fail(err error, rules []Rule) Verdict {
 	verdict, description := describe(err, rules)
-	now := time.Now().UTC()
-	j.err = err
-	letter := &j.letter
-	letter.Attempts++
-	letter.Error, letter.Dialect, letter.Origin = description, deadletter.DialectTailrace, j.origin()
-	letter.LastFailedAt, letter.RetryAt = now, time.Time{}
-	if letter.FirstFailedAt.IsZero() {
-		letter.FirstFailedAt = now
-	}
-	letter.History = slices.Concat([]deadletter.Event{{
-		Kind: deadletter.EventAttempt, At: now, Attempt: int(letter.Attempts), Class: verdict.Class, Error: description.Message,
-	}}, letter.History)
+	j.letter.Attempts++
+	j.record(err, description, deadletter.Event{
+		Kind: deadletter.EventAttempt, Attempt: int(j.letter.Attempts), Class: verdict.Class, Error: description.Message,
+	})
 	return verdict
+}
+
+// failByCrashes records that the message is not run again, as it kills the process.
+func (j *journey) failByCrashes(err error) {
+	j.letter.Reason = deadletter.DeliveryLimit
+	j.record(err, deadletter.Error{Message: err.Error(), Rule: "crash isolation"}, deadletter.Event{
+		Kind: deadletter.EventDeath, Queue: j.letter.Origin.Queue, Reason: deadletter.DeliveryLimit, Count: 1,
+	})
+}
+
+func (j *journey) record(err error, description deadletter.Error, event deadletter.Event) {
+	event.At, j.err = time.Now().UTC(), err
+	letter := &j.letter
+	letter.Error, letter.Dialect, letter.Origin = description, deadletter.DialectTailrace, j.origin()
+	letter.LastFailedAt, letter.RetryAt = event.At, time.Time{}
+	if letter.FirstFailedAt.IsZero() {
+		letter.FirstFailedAt = event.At
+	}
+	letter.History = slices.Concat([]deadletter.Event{event}, letter.History)
+}
+
+// String is the latest error as logs and spans may show it.
+func (j *journey) String() string {
+	const longest = 500
+	return safetext.Fit(safetext.WithoutPayload(j.letter.Error.Message, j.msg.Payload), longest)
 }
 
 var hostname = sync.OnceValue(func() string {
@@ -131,20 +176,13 @@ func errorType(err error) string {
 	}
 }
 
-// maxLoggedErrorBytes keeps a log line readable.
-const maxLoggedErrorBytes = 500
-
 // report logs what happened to the message, and then tells the hook.
 func (j *journey) report(log *slog.Logger, level slog.Level, event string, hook Hook, attrs ...slog.Attr) {
 	letter := &j.letter
-	if log.Enabled(j.ctx, level) {
-		errorText := safetext.WithoutPayload(letter.Error.Message, j.msg.Payload)
-		log.LogAttrs(j.ctx, level, event, append(attrs,
-			slog.String("subscription", letter.Origin.Queue),
-			slog.String("message_id", safetext.Fit(letter.MessageID, maxLoggedErrorBytes)),
-			slog.Int("attempt", int(letter.Attempts)),
-			slog.String("rule", letter.Error.Rule),
-			slog.String("error", safetext.Fit(errorText, maxLoggedErrorBytes)),
+	if log.Enabled(j.traced, level) {
+		log.LogAttrs(j.traced, level, event, slices.Concat(
+			[]slog.Attr{slog.String("subscription", letter.Origin.Queue)}, telemetry.LogIDs(letter), attrs,
+			[]slog.Attr{slog.Int("attempt", int(letter.Attempts)), slog.String("rule", letter.Error.Rule), slog.String("error", j.String())},
 		)...)
 	}
 	if hook == nil {
@@ -152,10 +190,10 @@ func (j *journey) report(log *slog.Logger, level slog.Level, event string, hook 
 	}
 	defer func() {
 		if value := recover(); value != nil { // The copy is stored, so the delivery must still be acknowledged.
-			log.ErrorContext(j.ctx, "a hook panicked", "after", event, "stack", newPanicError(value).Stack)
+			log.ErrorContext(j.traced, "a hook panicked", "after", event, "stack", newPanicError(value).Stack)
 		}
 	}()
-	hook(j.ctx, *letter, j.err)
+	hook(j.traced, *letter, j.err)
 }
 
 // finalError is how Retry hands Poison a message that gets no more attempts.

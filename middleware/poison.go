@@ -39,7 +39,7 @@ func Poison(config PoisonConfig) (message.HandlerMiddleware, error) {
 		return nil, errors.New("a Publisher is required, to park messages with")
 	}
 	config.Logger = cmp.Or(config.Logger, slog.Default())
-	p := &parker{config}
+	p := &parker{PoisonConfig: config}
 	return func(h message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) ([]*message.Message, error) {
 			ctx := msg.Context()
@@ -52,27 +52,32 @@ func Poison(config PoisonConfig) (message.HandlerMiddleware, error) {
 	}, nil
 }
 
-type parker struct{ PoisonConfig }
+type parker struct {
+	PoisonConfig
+	stockTopics
+}
 
 func (p *parker) handleFailure(ctx context.Context, msg *message.Message, err error) error {
 	final, retried := errors.AsType[finalError](err)
 	j := final.journey
 	if !retried {
-		if j = resume(ctx, msg); j.interrupted() || errors.Is(err, errInterrupted) {
+		if j = p.resume(ctx, msg); j.interrupted() || errors.Is(err, errInterrupted) {
 			return errInterrupted
 		}
+		j.traced = j.telemetry.Resume(ctx, &j.letter)
 		j.fail(err, nil)
 	}
 	letter := &j.letter
 	letter.ID = fmt.Sprintf("%016x", rand.Uint64()) //nolint:gosec // An id is no secret.
-	letter.Reason, letter.RetryAt, letter.History[0].RetryAt = deadletter.Exhausted, time.Time{}, time.Time{}
+	letter.RetryAt, letter.History[0].RetryAt = time.Time{}, time.Time{}
 	if letter.Error.Class == deadletter.ClassPermanent {
 		letter.Reason = deadletter.Permanent
 	}
+	letter.Reason = cmp.Or(letter.Reason, deadletter.Exhausted)
 
 	ctx, cancel := storeContext(ctx)
 	defer cancel()
-	if err := p.store(ctx, j); err != nil {
+	if err := j.telemetry.Park(j.traced, letter, func() error { return p.store(ctx, j) }); err != nil {
 		return fmt.Errorf("cannot park message %q: %w", letter.MessageID, err)
 	}
 	j.report(p.Logger, slog.LevelWarn, "parked", p.OnPark,
@@ -88,7 +93,7 @@ func (p *parker) store(ctx context.Context, j *journey) error {
 		return errors.New("it has no subscribed topic, and no topic for parking is configured")
 	}
 	topic := cmp.Or(p.Topic, j.letter.Origin.Queue+".dlq")
-	hold := intake.Hold{Log: p.Logger, Complaint: intake.CannotPark, MessageID: j.letter.MessageID}
+	hold := intake.Hold{Log: p.Logger, Complaint: intake.CannotPark, Letter: &j.letter}
 
 	if broker, ok := p.Publisher.(*brokers.Broker); ok {
 		to := driver.Destination{

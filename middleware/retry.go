@@ -10,14 +10,17 @@ import (
 
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
 // RetryConfig configures Retry. The zero value is valid.
 type RetryConfig struct {
 	Policy RetryPolicy
 	// Rules classify errors, after marks and before the built-in rules.
-	Rules   []Rule
-	OnRetry Hook
+	Rules []Rule
+	// BusinessID is as in [Config].
+	BusinessID func(*message.Message) string
+	OnRetry    Hook
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
 }
@@ -32,40 +35,78 @@ func Retry(config RetryConfig) (message.HandlerMiddleware, error) {
 	}
 	config.Policy = config.Policy.withDefaults()
 	config.Logger = cmp.Or(config.Logger, slog.Default())
-	r := &retrier{config}
+	r := &retrier{RetryConfig: config}
 	return func(h message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) ([]*message.Message, error) {
-			return r.handle(h, resume(msg.Context(), msg))
+			return r.handle(h, r.resume(msg.Context(), msg))
 		}
 	}, nil
 }
 
-type retrier struct{ RetryConfig }
+type retrier struct {
+	RetryConfig
+	stockTopics
+}
 
 func (r *retrier) handle(h message.HandlerFunc, j *journey) ([]*message.Message, error) {
-	if postponed, err := r.waitUntilDue(j); postponed || err != nil {
-		return nil, err
-	}
-	for {
-		outputs, err := runAttempt(h, j, r.Policy.MaxAttempts)
-		if err == nil {
-			return outputs, nil
+	if j.delivery != nil {
+		if postponed, err := r.waitUntilDue(j); postponed || err != nil {
+			return nil, err
 		}
-		if j.interrupted() {
+		if err := j.delivery.Admit(); errors.Is(err, intake.ErrKillsProcess) {
+			j.identify(r.BusinessID)
+			j.traced = j.telemetry.Resume(j.ctx, &j.letter)
+			j.failByCrashes(err)
+			return nil, finalError{j}
+		} else if err != nil {
 			return nil, errInterrupted
 		}
-		verdict := j.fail(err, r.Rules)
-		if verdict.Class == deadletter.ClassPermanent || int(j.letter.Attempts) >= r.Policy.MaxAttempts {
+	}
+	for {
+		outputs, outcome, wait := r.attempt(h, j)
+		switch {
+		case outcome == telemetry.Handled:
+			return outputs, nil
+		case outcome == telemetry.Interrupted:
+			return nil, errInterrupted
+		case outcome == telemetry.Parked:
 			return nil, finalError{j}
-		}
-		wait := r.schedule(j, verdict)
-		if j.delivery != nil {
+		case j.delivery != nil:
 			return nil, r.waitInBroker(j, wait)
 		}
 		if err := r.waitInPlace(j, wait); err != nil {
 			return nil, err
 		}
 	}
+}
+
+// attempt runs the handler once, and decides what comes next.
+func (r *retrier) attempt(h message.HandlerFunc, j *journey) (outputs []*message.Message, outcome telemetry.Outcome, wait time.Duration) {
+	number := int(j.letter.Attempts) + 1
+	ctx, span := j.telemetry.BeginAttempt(j.ctx, &j.letter)
+	if j.traced = ctx; span.IsRecording() {
+		j.identify(r.BusinessID)
+	}
+	outputs, err := runAttempt(ctx, h, j, r.Policy.MaxAttempts)
+	if err != nil && j.interrupted() {
+		span.End(telemetry.Interrupted, 0, nil)
+		return nil, telemetry.Interrupted, 0
+	}
+
+	var verdict Verdict
+	outcome = telemetry.Handled
+	if err != nil {
+		j.identify(r.BusinessID)
+		verdict, outcome = j.fail(err, r.Rules), telemetry.Parked
+		if verdict.Class == deadletter.ClassTransient && number < r.Policy.MaxAttempts {
+			outcome, wait = telemetry.Retried, r.schedule(j, verdict)
+		}
+	}
+	if j.delivery != nil {
+		j.delivery.Observe(number, verdict.Class)
+	}
+	span.End(outcome, wait, j)
+	return outputs, outcome, wait
 }
 
 func (r *retrier) schedule(j *journey, verdict Verdict) time.Duration {
@@ -117,9 +158,12 @@ func (r *retrier) announce(j *journey, wait time.Duration) {
 const clockSlack = 50 * time.Millisecond
 
 // waitUntilDue keeps a retry from running early, as when its broker has no
-// delay as long as its wait.
+// delay as long as its wait, or the outage guard has put it off.
 func (r *retrier) waitUntilDue(j *journey) (postponed bool, err error) {
-	if j.delivery == nil || j.letter.RetryAt.IsZero() {
+	if j.delivery.Postpone > 0 {
+		j.letter.RetryAt = time.Now().UTC().Add(j.delivery.Postpone)
+	}
+	if j.letter.RetryAt.IsZero() {
 		return false, nil
 	}
 	switch early := time.Until(j.letter.RetryAt); {

@@ -31,6 +31,9 @@ type Config struct {
 	Rules []Rule
 	// Timeout bounds each attempt. The default is 5 min.
 	Timeout time.Duration
+	// BusinessID names a message in the service's own terms, such as an order
+	// number, for spans, log lines and its letter. It must not modify the message.
+	BusinessID func(*message.Message) string
 
 	OnRetry Hook
 	OnPark  Hook
@@ -50,7 +53,9 @@ func Stack(config Config) (message.HandlerMiddleware, error) {
 	if err != nil {
 		return nil, err
 	}
-	retry, err := Retry(RetryConfig{Policy: config.Retry, Rules: config.Rules, OnRetry: config.OnRetry, Logger: config.Logger})
+	retry, err := Retry(RetryConfig{
+		Policy: config.Retry, Rules: config.Rules, BusinessID: config.BusinessID, OnRetry: config.OnRetry, Logger: config.Logger,
+	})
 	if err != nil {
 		return nil, err
 	}

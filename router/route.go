@@ -4,13 +4,16 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/internal/flow"
 	"github.com/tailrace-go/tailrace/internal/intake"
 	"github.com/tailrace-go/tailrace/middleware"
 )
@@ -22,18 +25,25 @@ type Route struct {
 	// Group separates the subscriptions of one topic. Each group gets every
 	// message, and the replicas within a group share them.
 	Group string
-	// Name is the handler's name on letters. It defaults to the queue's.
+	// Name is the route's name on letters, in Health and for Pause. It defaults to the queue's.
 	Name string
 
 	// Concurrency bounds running handlers. The default is 16.
 	Concurrency int
 	// Window bounds unsettled deliveries: prefetched, running, or waiting for a confirm.
 	Window Window
+	// RateLimit bounds attempts per second, in this process. Zero means no limit.
+	RateLimit float64
+	// Guard slows the route while a dependency is down. It is on by default.
+	Guard OutageGuard
 	// Timeout bounds each attempt. The default is 5 min.
 	Timeout time.Duration
 	Retry   middleware.RetryPolicy
 	// Rules classify errors, after marks and before the built-in rules.
 	Rules []middleware.Rule
+	// BusinessID names a message in the service's own terms, such as an order
+	// number, for spans, log lines and its letter. It must not modify the message.
+	BusinessID func(*message.Message) string
 	// Middleware runs inside each attempt, after the router's, outermost first.
 	Middleware []message.HandlerMiddleware
 
@@ -60,7 +70,39 @@ type Window struct {
 	Bytes int
 }
 
+// OutageGuard keeps an outage from using up every message's attempts. When many
+// messages fail transiently and none succeeds, the route slows to a trickle of
+// probes, and after one succeeds it speeds up gradually.
+type OutageGuard struct {
+	Disabled bool
+	// After is how long there must have been no success. The default is 30 s.
+	After time.Duration
+	// Messages is how many different ones must have failed meanwhile. The default is 10.
+	Messages int
+	// ProbeInterval is the time between probes. The default is 5 s.
+	ProbeInterval time.Duration
+}
+
+func (g OutageGuard) resolve() (flow.GuardConfig, error) {
+	config := flow.GuardConfig{
+		Disabled: g.Disabled, After: cmp.Or(g.After, 30*time.Second), Messages: cmp.Or(g.Messages, 10),
+		ProbeInterval: cmp.Or(g.ProbeInterval, 5*time.Second),
+	}
+	switch {
+	case config.After < minGuardAfter || config.After > maxGuardAfter:
+		return config, fmt.Errorf("Guard.After is %v; it must be from %v to %v", g.After, minGuardAfter, maxGuardAfter)
+	case g.Messages < 0:
+		return config, fmt.Errorf("Guard.Messages is %d; it must not be negative", g.Messages)
+	case g.ProbeInterval < 0:
+		return config, fmt.Errorf("Guard.ProbeInterval is %v; it must not be negative", g.ProbeInterval)
+	}
+	return config, nil
+}
+
 const (
+	// Retries are put off by about Guard.After, so it must be a wait that a broker can give.
+	minGuardAfter, maxGuardAfter = 200 * time.Millisecond, 24 * time.Hour
+
 	defaultConcurrency = 16
 	maxConcurrency     = 8000
 	maxWindow          = 65535 // the largest prefetch that AMQP can express
@@ -75,6 +117,12 @@ type route struct {
 	handler message.HandlerFunc
 	// outputTopic is where the messages that the handler returns go.
 	outputTopic string
+	log         *slog.Logger
+	valve       *flow.Valve
+
+	// consumer is nil until the route has started.
+	consumer atomic.Pointer[intake.Consumer]
+	stopped  atomic.Bool
 }
 
 func (r *Router) newRoute(spec Route, handler message.HandlerFunc) (*route, error) {
@@ -85,7 +133,7 @@ func (r *Router) newRoute(spec Route, handler message.HandlerFunc) (*route, erro
 	}
 	stack, err := middleware.Stack(middleware.Config{
 		Publisher: broker, Outputs: outputs, Retry: spec.Retry, Rules: spec.Rules, Timeout: spec.Timeout,
-		OnRetry: r.config.OnRetry, OnPark: r.config.OnPark, Logger: r.config.Logger,
+		BusinessID: spec.BusinessID, OnRetry: r.config.OnRetry, OnPark: r.config.OnPark, Logger: r.config.Logger,
 	})
 	if err != nil {
 		return nil, err
@@ -103,8 +151,13 @@ func (r *Router) newRoute(spec Route, handler message.HandlerFunc) (*route, erro
 		WindowBytes:    spec.Window.Bytes,
 		Logger:         r.config.Logger,
 	}
-	if err := validateBounds(options); err != nil {
+	guard, err := spec.Guard.resolve()
+	if err := cmp.Or(err, validateBounds(options, spec.RateLimit)); err != nil {
 		return nil, err
+	}
+	if perMinute := spec.RateLimit * 60; perMinute > 0 && perMinute < float64(options.Window()) && spec.Window.Messages == 0 {
+		// A slow route leaves its backlog to other replicas, and holds nothing past a broker's consumer timeout.
+		options.WindowMessages = max(options.Concurrency, int(perMinute))
 	}
 	for _, wrap := range slices.Backward(slices.Concat(r.config.Middleware, spec.Middleware)) {
 		if wrap == nil {
@@ -112,11 +165,17 @@ func (r *Router) newRoute(spec Route, handler message.HandlerFunc) (*route, erro
 		}
 		handler = wrap(handler)
 	}
-	return &route{name: spec.Name, broker: broker, sub: sub, options: options, handler: stack(handler)}, nil
+	log := r.config.Logger.With("subscription", sub.Queue)
+	return &route{
+		name: spec.Name, broker: broker, sub: sub, options: options, handler: stack(handler),
+		log: log, valve: flow.New(spec.RateLimit, guard, log),
+	}, nil
 }
 
-func validateBounds(options intake.Options) error {
+func validateBounds(options intake.Options, rateLimit float64) error {
 	switch {
+	case !(rateLimit >= 0):
+		return fmt.Errorf("RateLimit is %v; it must not be negative", rateLimit)
 	case options.Concurrency < 1 || options.Concurrency > maxConcurrency:
 		return fmt.Errorf("Concurrency is %d; it must be from 1 to %d", options.Concurrency, maxConcurrency)
 	case options.WindowMessages != 0 && (options.WindowMessages < options.Concurrency || options.WindowMessages > maxWindow):
@@ -139,8 +198,8 @@ func collision(a, b *brokers.Subscription) error {
 	}
 	for _, pair := range [][2]*brokers.Subscription{{a, b}, {b, a}} {
 		queue, owner := pair[0].Queue, pair[1]
-		if queue == owner.DeadLetterQueue || queue == owner.RetryQueue || strings.HasPrefix(queue, owner.RetryQueue+".") {
-			return fmt.Errorf("the queue name %q collides with the parking or retry queues of subscription %q", queue, owner.Queue)
+		if queue == owner.DeadLetterQueue || queue == owner.Queue+".journal" || queue == owner.RetryQueue || strings.HasPrefix(queue, owner.RetryQueue+".") {
+			return fmt.Errorf("the queue name %q collides with the parking, retry or journal queues of subscription %q", queue, owner.Queue)
 		}
 	}
 	return nil

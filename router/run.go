@@ -10,7 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
 // parallelStarts bounds how many routes declare their queues at once.
@@ -37,7 +37,7 @@ func (r *Router) Run(ctx context.Context) error {
 	// Intake ends with ctx. Handlers keep its values, but outlive it by the drain.
 	intakeCtx, stopIntake := context.WithCancelCause(ctx)
 	defer stopIntake(nil)
-	handlerCtx, interrupt := context.WithCancel(context.WithoutCancel(ctx))
+	handlerCtx, interrupt := context.WithCancel(telemetry.WithoutSpan(context.WithoutCancel(ctx)))
 	defer interrupt()
 
 	feeds, err := startFeeds(intakeCtx, routes, stopIntake)
@@ -76,62 +76,20 @@ func startFeeds(ctx context.Context, routes []*route, stop context.CancelCauseFu
 	var starts errgroup.Group
 	starts.SetLimit(parallelStarts)
 	for i, route := range routes {
-		starts.Go(func() error {
-			consumer, err := intake.Start(ctx, route.broker.Driver(), route.sub, route.options)
-			if err != nil {
+		starts.Go(func() (err error) {
+			if feeds[i], err = startFeed(ctx, route, stop); err != nil {
 				stop(err)
-				return err
 			}
-			feeds[i] = &feed{consumer, stop}
-			return nil
+			return err
 		})
 	}
 	if starts.Wait() == nil {
 		return feeds, nil
 	}
-	for _, started := range feeds {
-		if started != nil {
-			_ = started.consumer.Close() // It has handled nothing.
+	for i, started := range feeds {
+		if routes[i].stopped.Store(true); started != nil {
+			started.drain()
 		}
 	}
 	return nil, context.Cause(ctx)
-}
-
-// feed is the subscriber that gives Watermill's router a route's deliveries, no
-// faster than workers come free. That router cannot drain, so a feed closes its
-// channel only when its last delivery is settled.
-type feed struct {
-	consumer *intake.Consumer
-	stop     context.CancelCauseFunc
-}
-
-func (f *feed) Subscribe(ctx context.Context, _ string) (<-chan *message.Message, error) {
-	out := make(chan *message.Message)
-	go func() {
-		defer close(out)
-		defer f.consumer.Close() // The broker redelivers what could not be acknowledged.
-		for {
-			delivery, err := f.consumer.Next()
-			if err != nil {
-				f.stop(err)
-				return
-			}
-			out <- delivery.Watermill(ctx)
-		}
-	}()
-	return out, nil
-}
-
-func (*feed) Close() error { return nil }
-
-// settling settles each delivery in the goroutine that handled it, which spares
-// a second one that would wait for Watermill's Ack.
-func settling(h message.HandlerFunc) message.HandlerFunc {
-	return func(msg *message.Message) ([]*message.Message, error) {
-		delivery, done := intake.From(msg.Context()), false
-		defer func() { delivery.Settle(done) }()
-		_, err := h(msg)
-		done = err == nil
-		return nil, err
-	}
 }

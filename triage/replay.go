@@ -12,6 +12,7 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
 const (
@@ -65,10 +66,11 @@ func PlanReplay(ctx context.Context, broker *brokers.Broker, queue string, optio
 func (p *Plan) Run(ctx context.Context) (Report, error) { return p.replay.run(ctx) }
 
 type replay struct {
-	driver  driver.Driver
-	queue   string
-	options ReplayOptions
-	matches func(*deadletter.Letter) bool
+	driver    driver.Driver
+	telemetry *telemetry.Publisher
+	queue     string
+	options   ReplayOptions
+	matches   func(*deadletter.Letter) bool
 	// planned is nil without a plan.
 	planned map[string]bool
 	started time.Time
@@ -81,7 +83,7 @@ type replay struct {
 
 func newReplay(broker *brokers.Broker, queue string, options ReplayOptions) *replay {
 	r := &replay{
-		driver: broker.Driver(), queue: queue, options: options, matches: options.matcher(),
+		driver: broker.Driver(), telemetry: telemetry.ForPublisher(broker.String()), queue: queue, options: options, matches: options.matcher(),
 		tally: tally{}, unseenIDs: map[string]bool{}, failures: map[string]error{},
 	}
 	for _, id := range options.IDs {
@@ -135,6 +137,7 @@ type shipment struct {
 	copies  []deadletter.Envelope
 	indexes []int
 	groups  []Group
+	spans   []telemetry.Span
 }
 
 func (r *replay) sendPage(ctx context.Context, page []deadletter.Envelope) (stored []int) {
@@ -154,17 +157,23 @@ func (r *replay) sendPage(ctx context.Context, page []deadletter.Envelope) (stor
 		}
 		letter.Origin.Queue = group.Target
 		replayed := letter.Replayed(r.started)
+		span := r.telemetry.BeginReplay(ctx, &replayed)
 		copied, _ := intake.Encode(r.driver, destination(group.Target), &replayed)
 		s := shipments[group.Target]
 		s.copies, s.indexes, s.groups = append(s.copies, copied), append(s.indexes, i), append(s.groups, group)
+		s.spans = append(s.spans, span)
 	}
 	for target, s := range shipments {
 		errs := r.driver.Send(ctx, destination(target), s.copies)
 		for i, group := range s.groups {
-			if errs == nil || errs[i] == nil {
+			var err error
+			if errs != nil {
+				err = errs[i]
+			}
+			if s.spans[i].End(err); err == nil {
 				stored = append(stored, s.indexes[i])
 			} else {
-				group.LeftBecause, r.failures[target] = NotStored, cmp.Or(r.failures[target], errs[i])
+				group.LeftBecause, r.failures[target] = NotStored, cmp.Or(r.failures[target], err)
 			}
 			r.tally[group]++
 		}

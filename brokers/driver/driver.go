@@ -135,6 +135,17 @@ func FailAll(n int, err error) []error {
 	return errs
 }
 
+// Journal is a Driver that keeps a small log beside each subscription, for what
+// a message cannot carry. Crash isolation needs it. Its records last for about a
+// day, or until there are many megabytes of them.
+type Journal interface {
+	// Append returns once the record is stored.
+	Append(ctx context.Context, sub Subscription, record []byte) error
+	// Tail passes every record to visit, in the one order that all readers see,
+	// from the oldest and then as they come. It returns why it had to stop.
+	Tail(ctx context.Context, sub Subscription, visit func(record []byte)) error
+}
+
 // HeaderLimiter is a Driver whose broker limits the size of headers.
 type HeaderLimiter interface {
 	// HeaderRoom returns how many bytes of headers can be added to a message for

@@ -195,7 +195,7 @@ func TestRouteLimitsParkInTheSameQueue(t *testing.T) {
 			plain.AwaitDepth(topic, 0)
 			rig.Replay(t, broker, topic+".dlq", reason, 1)
 			record := s.Await("the replay's retry", func(r rig.Record) bool { return len(r.Attempts("m")) == 2 })
-			rig.Equal(t, "warnings", strings.Count(record.Log, "adopted"), 0)
+			rig.Equal(t, "warnings", strings.Count(record.Log, "weakens"), 0)
 		}
 	})
 }

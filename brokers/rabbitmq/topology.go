@@ -79,7 +79,7 @@ func (r *rabbit) Declare(ctx context.Context, sub driver.Subscription) ([]string
 	}
 	warnings, err := administer(ctx, r.consuming, func(a *admin) ([]string, error) {
 		if r.config.NoDeclare {
-			return nil, verifyTopology(a, sub)
+			return verifyTopology(a, sub)
 		}
 		return r.declareTopology(a, sub)
 	})
@@ -102,10 +102,10 @@ func (r *rabbit) Declare(ctx context.Context, sub driver.Subscription) ([]string
 	return warnings, err
 }
 
-func verifyTopology(a *admin, sub driver.Subscription) error {
+func verifyTopology(a *admin, sub driver.Subscription) (warnings []string, err error) {
 	for _, queue := range []string{sub.Queue, sub.DeadLetterQueue} {
 		if _, err := a.requireDepth(queue); err != nil {
-			return fmt.Errorf("declaring is off, and %w", err)
+			return nil, fmt.Errorf("declaring is off, and %w", err)
 		}
 	}
 	exists, err := a.hasExchange(hub(sub.Queue))
@@ -113,7 +113,11 @@ func verifyTopology(a *admin, sub driver.Subscription) error {
 		err = fmt.Errorf("declaring is off, and there is no exchange %q: create it as direct, "+
 			"and bind the work, retry and parking queues to it by their names", hub(sub.Queue))
 	}
-	return err
+	if _, hasJournal, _ := a.depth(journalName(sub)); !hasJournal {
+		warnings = []string{fmt.Sprintf("declaring is off, and there is no stream %q, so a message that kills the process "+
+			"is never parked; create it, and bind it to %q by its name", journalName(sub), hub(sub.Queue))}
+	}
+	return warnings, err
 }
 
 // declareTopology works backwards, so that no message arrives before its way out exists.

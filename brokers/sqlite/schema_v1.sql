@@ -34,3 +34,11 @@ CREATE TABLE tailrace_bodies (
     envelope TEXT NOT NULL, -- JSON: id, key, headers and properties
     payload  BLOB
 );
+
+CREATE TABLE tailrace_journal (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    queue      TEXT NOT NULL,
+    written_at INTEGER NOT NULL, -- Unix milliseconds
+    record     BLOB NOT NULL
+);
+CREATE INDEX tailrace_journal_queue ON tailrace_journal (queue, id);

@@ -68,7 +68,7 @@ func printLetter(out io.Writer, letter *deadletter.Letter) {
 	origin, failure, p := &letter.Origin, &letter.Error, &letter.Message.Properties
 	printFields(out, "", [][2]string{
 		{"Letter", letter.ID}, {"Message", cmp.Or(letter.MessageID, unknown)},
-		{"Reason", string(letter.Reason)}, {"Remedy", letter.Reason.Remedy()},
+		{"Business id", letter.BusinessID}, {"Reason", string(letter.Reason)}, {"Remedy", letter.Reason.Remedy()},
 		{"Attempts", formatAttempts(letter.Attempts)}, {"Replays", fmt.Sprint(letter.Replays)},
 		{"First failed", formatTime(letter.FirstFailedAt, preciseTime)}, {"Last failed", formatTime(letter.LastFailedAt, preciseTime)},
 		{"Trace", letter.TraceID}, {"Dialect", string(letter.Dialect)},
@@ -141,6 +141,9 @@ func describeEvent(event deadletter.Event) string {
 		}
 		return text
 	case deadletter.EventReplay:
+		if parts := strings.Split(event.Traceparent, "-"); len(parts) > 1 {
+			return fmt.Sprintf("replayed to %s, leaving trace %s", event.Queue, parts[1])
+		}
 		return "replayed to " + event.Queue
 	default:
 		return string(event.Kind)

@@ -8,17 +8,23 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/convert"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
-// brokerCallTimeout bounds each request that sets up or changes a stream.
-const brokerCallTimeout = 30 * time.Second
+const (
+	connectTimeout = 30 * time.Second
+	resizeTimeout  = 10 * time.Second
+)
 
 // Options bound a Consumer. Zero windows mean the defaults.
 type Options struct {
@@ -26,7 +32,21 @@ type Options struct {
 	WindowMessages int
 	WindowBytes    int
 	Logger         *slog.Logger
+	// Supervisor is optional.
+	Supervisor Supervisor
 }
+
+// Supervisor watches over each attempt of a consumer's deliveries.
+type Supervisor interface {
+	// Admit waits until the handler may run; returned is called when it has.
+	// An error that wraps ErrKillsProcess parks the message, and any other gives it back.
+	Admit(delivery *Delivery) (returned func(), err error)
+	// Observe is told of each attempt that was not interrupted. The class of a success is empty.
+	Observe(delivery *Delivery, attempt int, class deadletter.Class)
+}
+
+// ErrKillsProcess means that a message has repeatedly taken its consumer down.
+var ErrKillsProcess = errors.New("the process died while it was handling only this message")
 
 // Consumer hands out a subscription's deliveries, each with a worker's place.
 type Consumer struct {
@@ -34,15 +54,23 @@ type Consumer struct {
 	marshaling driver.Marshaling
 	sub        driver.Subscription
 	log        *slog.Logger
+	telemetry  *telemetry.Subscription
+	supervisor Supervisor
 	// intake ends when shutdown begins.
 	intake context.Context //nolint:containedctx // It is the consumer's lifetime.
 
 	workers   chan struct{}
 	unsettled sync.WaitGroup
 
+	// holding counts the deliveries whose retry or letter cannot be stored.
+	holding atomic.Int64
+	// current is the stream, for other goroutines.
+	current atomic.Pointer[driver.Stream]
+
 	// These belong to the goroutine that calls Next.
 	stream driver.Stream
 	window window
+	limit  int
 }
 
 // Start declares a resolved subscription and begins to consume it, until ctx ends.
@@ -52,13 +80,16 @@ func Start(ctx context.Context, d driver.Driver, sub driver.Subscription, option
 		marshaling: convert.For(d),
 		sub:        sub,
 		log:        cmp.Or(options.Logger, slog.Default()).With("subscription", sub.Queue),
+		telemetry:  telemetry.ForSubscription(d.String(), &sub),
+		supervisor: options.Supervisor,
 		intake:     ctx,
+		limit:      Unlimited,
 		workers:    make(chan struct{}, options.Concurrency),
 		window:     newWindow(options),
 	}
-	warnings, err := c.connect()
+	warnings, err := c.connect(ctx)
 	for _, warning := range warnings {
-		c.log.Warn("an adopted queue weakens delivery", "problem", warning)
+		c.log.Warn("the topology weakens a guarantee", "problem", warning)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("subscription %q: %w", sub.Queue, err)
@@ -66,98 +97,124 @@ func Start(ctx context.Context, d driver.Driver, sub driver.Subscription, option
 	return c, nil
 }
 
-func (c *Consumer) connect() (warnings []string, err error) {
-	ctx, cancel := context.WithTimeout(c.intake, brokerCallTimeout)
+func (c *Consumer) connect(ctx context.Context) (warnings []string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
 	if warnings, err = c.driver.Declare(ctx, c.sub); err != nil {
 		return nil, err
 	}
-	stream, err := c.driver.Consume(ctx, c.sub, c.window.size)
+	stream, err := c.driver.Consume(ctx, c.sub, c.size())
 	if err == nil {
 		c.stream = stream
+		c.current.Store(&stream)
 	}
 	return warnings, err
 }
 
-// Next waits for a free worker and a delivery, which the caller must settle.
-// It fails only once shutdown has begun or the broker was closed.
-func (c *Consumer) Next() (*Delivery, error) {
+// Next waits for a free worker and a delivery, which the caller must settle. It
+// fails only when ctx ends, which must be no later than Start's, or the broker is closed.
+func (c *Consumer) Next(ctx context.Context) (*Delivery, error) {
 	select {
 	case c.workers <- struct{}{}:
-	case <-c.intake.Done():
-		return nil, c.intake.Err()
+	case <-ctx.Done():
+		return nil, ctx.Err()
 	}
-	received, err := c.receive()
+	received, err := c.receive(ctx)
 	if err != nil {
 		<-c.workers
 		return nil, err
 	}
 	c.unsettled.Add(1)
+	c.telemetry.Consumed(ctx)
 	return &Delivery{Delivery: received, consumer: c, stream: c.stream}, nil
 }
 
-func (c *Consumer) receive() (driver.Delivery, error) {
-	for c.intake.Err() == nil {
-		received, err := c.stream.Next(c.intake)
-		if err == nil && c.window.observe(len(received.Message.Payload)) {
-			err = c.resize(c.intake, c.window.size)
+func (c *Consumer) receive(ctx context.Context) (driver.Delivery, error) {
+	for ctx.Err() == nil {
+		before := c.size()
+		received, err := c.stream.Next(ctx)
+		if err == nil {
+			if c.window.observe(len(received.Message.Payload)); c.size() != before {
+				err = c.resize(c.size())
+			}
 		}
 		switch {
 		case err == nil:
 			return received, nil
-		case c.intake.Err() == nil:
-			if err := c.reconnect(err); err != nil {
+		case ctx.Err() == nil:
+			if err := c.reconnect(ctx, err); err != nil {
 				return driver.Delivery{}, err
 			}
 		}
 	}
-	return driver.Delivery{}, c.intake.Err()
+	return driver.Delivery{}, ctx.Err()
 }
 
-func (c *Consumer) resize(ctx context.Context, window int) error {
-	// Abandoning a resize would cost the stream, and the acknowledgements of a drain with it.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), resizeTimeout)
+// Unlimited lifts a Limit.
+const Unlimited = math.MaxInt
+
+// Limit caps the window, between calls to Next. Lowering it gives back what was prefetched.
+func (c *Consumer) Limit(limit int) {
+	before := c.size()
+	c.limit = limit
+	// A failure ends the stream, and Next then connects with the new window.
+	if c.size() < before && c.size() > 0 {
+		_ = c.resize(0)
+	}
+	if c.size() != before {
+		_ = c.resize(c.size())
+	}
+}
+
+func (c *Consumer) size() int { return min(c.window.size, c.limit) }
+
+// resize outlives a shutdown: abandoning it would cost the stream, and the drain's acknowledgements with it.
+func (c *Consumer) resize(window int) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(c.intake), resizeTimeout)
 	defer cancel()
 	return c.stream.Resize(ctx, window)
 }
 
-const resizeTimeout = 10 * time.Second
-
-func (c *Consumer) reconnect(cause error) error {
+func (c *Consumer) reconnect(ctx context.Context, cause error) error {
 	_ = c.stream.Close() // It has already failed, with cause.
 	if errors.Is(cause, driver.ErrClosed) {
 		return cause
 	}
 	c.log.Warn("lost the subscription; reconnecting", "error", cause)
-	schedule := newBackOff()
+	schedule := NewBackOff()
 	for {
 		// Waiting first keeps a stream that always fails at once from spinning.
-		if !Sleep(c.intake, schedule.NextBackOff()) {
-			return c.intake.Err()
+		if !Sleep(ctx, schedule.NextBackOff()) {
+			return ctx.Err()
 		}
-		_, err := c.connect()
+		_, err := c.connect(ctx)
 		switch {
 		case err == nil:
 			c.log.Info("reconnected")
 			return nil
-		case errors.Is(err, driver.ErrClosed) || c.intake.Err() != nil:
+		case errors.Is(err, driver.ErrClosed) || ctx.Err() != nil:
 			return err
 		}
 		c.log.Warn("cannot reconnect yet", "error", err)
 	}
 }
 
+// Connected reports whether the consumer has a live stream. Any goroutine may ask.
+func (c *Consumer) Connected() bool { return !(*c.current.Load()).Lost() }
+
+// Holding counts the deliveries whose retry or letter cannot be stored. Any goroutine may ask.
+func (c *Consumer) Holding() int { return int(c.holding.Load()) }
+
 // Close ends the consumer, after the last call to Next. It gives back what was
 // prefetched, and waits until every delivery that Next returned is settled.
 func (c *Consumer) Close() error {
-	if !c.stream.Lost() {
-		_ = c.resize(c.intake, 0) // If this fails, closing gives them back.
-	}
+	c.Limit(0)
 	c.unsettled.Wait()
 	return c.stream.Close()
 }
 
-func newBackOff() backoff.BackOff {
+// NewBackOff returns the schedule for trying a broker again, which has no end.
+func NewBackOff() backoff.BackOff {
 	return backoff.NewExponentialBackOff(
 		backoff.WithInitialInterval(50*time.Millisecond),
 		backoff.WithMultiplier(2),

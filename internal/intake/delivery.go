@@ -10,6 +10,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
 // Delivery is an unsettled message. It holds a place in the window until it is
@@ -18,10 +19,14 @@ type Delivery struct {
 	driver.Delivery
 	// DecodeErr is set if the broker's custom marshaler refused the message.
 	DecodeErr error
+	// Postpone, if set, sends a retry back to wait that much longer, with no attempt spent.
+	Postpone time.Duration
 
 	consumer    *Consumer
 	stream      driver.Stream
 	workerFreed atomic.Bool
+	// returned tells the supervisor that the handler has.
+	returned func()
 }
 
 // DeliveryKey is the context key of a message's *Delivery.
@@ -72,9 +77,30 @@ func (d *Delivery) BrokerName() string { return d.consumer.driver.String() }
 // doing: shutdown has begun, or the broker has already taken the message back.
 func (d *Delivery) Interrupted() bool { return d.consumer.intake.Err() != nil || d.stream.Lost() }
 
+// Telemetry returns the instruments of its subscription.
+func (d *Delivery) Telemetry() *telemetry.Subscription { return d.consumer.telemetry }
+
+// Admit waits until the handler may run, as [Supervisor] does.
+func (d *Delivery) Admit() (err error) {
+	if supervisor := d.consumer.supervisor; supervisor != nil {
+		d.returned, err = supervisor.Admit(d)
+	}
+	return err
+}
+
+// Observe reports an attempt to the [Supervisor].
+func (d *Delivery) Observe(attempt int, class deadletter.Class) {
+	if supervisor := d.consumer.supervisor; supervisor != nil {
+		supervisor.Observe(d, attempt, class)
+	}
+}
+
 // FreeWorker lets another handler start while this delivery waits for a confirm.
 func (d *Delivery) FreeWorker() {
 	if !d.workerFreed.Swap(true) {
+		if d.returned != nil {
+			d.returned()
+		}
 		<-d.consumer.workers
 	}
 }
@@ -110,18 +136,18 @@ func (d *Delivery) Retry(ctx context.Context, letter *deadletter.Letter, delay t
 	if !counted {
 		return ErrNoRoom
 	}
-	return d.forward(ctx, "cannot store a retry; holding the message", to, copied)
+	return d.forward(ctx, "cannot store a retry; holding the message", letter, to, copied)
 }
 
 // Park stores the letter in the parking queue.
 func (d *Delivery) Park(ctx context.Context, letter *deadletter.Letter) error {
 	to := driver.Destination{Kind: driver.ToParking, Subscription: d.consumer.sub}
 	copied, _ := Encode(d.consumer.driver, to, letter)
-	return d.forward(ctx, CannotPark, to, copied)
+	return d.forward(ctx, CannotPark, letter, to, copied)
 }
 
-func (d *Delivery) forward(ctx context.Context, complaint string, to driver.Destination, copied deadletter.Envelope) error {
+func (d *Delivery) forward(ctx context.Context, complaint string, letter *deadletter.Letter, to driver.Destination, copied deadletter.Envelope) error {
 	return Hold{
-		Log: d.consumer.log, Complaint: complaint, MessageID: copied.MessageID(), GiveUp: d.Interrupted,
+		Log: d.consumer.log, Complaint: complaint, Letter: letter, GiveUp: d.Interrupted, Holding: &d.consumer.holding,
 	}.Until(ctx, func() error { return Send(ctx, d.consumer.driver, to, copied) })
 }

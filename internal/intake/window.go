@@ -20,8 +20,13 @@ type window struct {
 	meanBytes             int
 }
 
+// Window returns the most deliveries that may be unsettled.
+func (o Options) Window() int {
+	return cmp.Or(o.WindowMessages, max(minDefaultWindow, windowPerWorker*o.Concurrency))
+}
+
 func newWindow(options Options) window {
-	maxMessages := cmp.Or(options.WindowMessages, max(minDefaultWindow, windowPerWorker*options.Concurrency))
+	maxMessages := options.Window()
 	return window{
 		maxMessages: maxMessages,
 		maxBytes:    cmp.Or(options.WindowBytes, defaultWindowBytes),
@@ -29,18 +34,15 @@ func newWindow(options Options) window {
 	}
 }
 
-// observe takes in a payload's size, and reports whether the window changed.
-func (w *window) observe(payloadBytes int) bool {
+// observe takes in a payload's size.
+func (w *window) observe(payloadBytes int) {
 	if w.meanBytes == 0 {
 		w.meanBytes = payloadBytes
 	}
 	w.meanBytes = max(1, w.meanBytes+(payloadBytes-w.meanBytes)/smoothing)
 	fits := max(1, w.maxBytes/w.meanBytes)
-	wanted := min(fits, w.maxMessages)
 	// A resize costs round trips, so only a large difference earns one.
-	if wanted == w.size || fits > w.size/2 && fits < w.size*2 {
-		return false
+	if fits <= w.size/2 || fits >= w.size*2 {
+		w.size = min(fits, w.maxMessages)
 	}
-	w.size = wanted
-	return true
 }

@@ -27,11 +27,15 @@ type Driver struct {
 	mu      sync.Mutex
 	jobs    []*job
 	streams []*stream
+	// appended is closed, and replaced, at each append to a journal.
+	appended chan struct{}
 }
 
 // Open checks that the database is usable. The first Declare creates its schema.
 func Open(ctx context.Context, dialect Dialect) (*Driver, error) {
-	d := &Driver{dialect: &dialect, woken: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan struct{})}
+	d := &Driver{
+		dialect: &dialect, woken: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan struct{}), appended: make(chan struct{}),
+	}
 	go (&worker{Driver: d}).run()
 	_, err := call(ctx, d, reads, func(*session) (struct{}, error) { return struct{}{}, nil })
 	if err != nil && !isEmpty(err) {

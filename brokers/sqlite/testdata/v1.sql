@@ -46,3 +46,11 @@ INSERT INTO tailrace_bodies VALUES
     (2, '{"id":"ready","payload":null}', NULL),
     (3, '{"id":"waiting","payload":null,"headers":[{"name":"tailrace-version","value":"1"},{"name":"tailrace-subscription","value":"orders"},{"name":"tailrace-attempts","value":"1"}]}', X'7b7d'),
     (4, '{"id":"parked","key":"k","payload":null,"headers":[{"name":"n","type":"int32","value":7},{"name":"tailrace-version","value":"1"},{"name":"tailrace-reason","value":"permanent"},{"name":"tailrace-subscription","value":"orders"}],"properties":{"content_type":"image/png"}}', X'ff');
+
+CREATE TABLE tailrace_journal (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    queue      TEXT NOT NULL,
+    written_at INTEGER NOT NULL, -- Unix milliseconds
+    record     BLOB NOT NULL
+);
+CREATE INDEX tailrace_journal_queue ON tailrace_journal (queue, id);

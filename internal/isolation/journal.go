@@ -1,0 +1,223 @@
+package isolation
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/intake"
+)
+
+const (
+	// patience bounds the wait for the journal. Past it a message runs unrecorded,
+	// because consuming may be what the broker needs, as under a memory alarm.
+	patience = 5 * time.Second
+	// respite is how long nothing waits for a journal that has failed.
+	respite   = 10 * time.Second
+	closeTime = time.Second
+	// endTime bounds the tries at storing a run's end, which a broker's restart may delay.
+	endTime = 5 * time.Minute
+)
+
+// record is version 1 of the journal's format. Readers skip versions and events that they do not know.
+type record struct {
+	Version int    `json:"v"`
+	Event   event  `json:"event"`
+	Message string `json:"message"` // its fingerprint
+	Process string `json:"process"`
+	// Number tells a process's starts apart.
+	Number uint64 `json:"n,omitempty"`
+}
+
+type event string
+
+const (
+	started     event = "start"
+	startedSolo event = "solo"
+	ended       event = "end"
+)
+
+var (
+	thisProcess = rand.Text()[:12]
+	lastNumber  atomic.Uint64
+)
+
+// evidence counts the other processes that started a message and never ended it.
+type evidence struct{ runs, soloRuns int }
+
+// docket is the state that the records add up to. For each message it has the
+// processes with an open run, and whether that run was solo.
+type docket map[string]map[string]bool
+
+func (d docket) apply(r record) {
+	switch r.Event {
+	case started, startedSolo:
+		if d[r.Message] == nil {
+			d[r.Message] = map[string]bool{}
+		}
+		d[r.Message][r.Process] = d[r.Message][r.Process] || r.Event == startedSolo
+	case ended: // It ran to its end once, so it is no killer.
+		delete(d, r.Message)
+	}
+}
+
+func (d docket) against(message string) (e evidence) {
+	for process, solo := range d[message] {
+		if process == thisProcess { // which is evidently alive
+			continue
+		}
+		if e.runs++; solo {
+			e.soloRuns++
+		}
+	}
+	return e
+}
+
+type journal struct {
+	store driver.Journal
+	sub   driver.Subscription
+	log   *slog.Logger
+
+	open    context.Context //nolint:containedctx // It is the journal's lifetime.
+	shut    context.CancelFunc
+	tailing sync.WaitGroup
+	ending  sync.WaitGroup
+
+	mu sync.Mutex
+	// tail is the running tail's lifetime, or nil. The first redelivery starts it.
+	tail context.Context //nolint:containedctx // See above.
+	// readBack has the starts that wait to be read back, by number.
+	readBack map[uint64]chan<- evidence
+	failedAt time.Time
+}
+
+func newJournal(store driver.Journal, sub driver.Subscription, log *slog.Logger) *journal {
+	j := &journal{store: store, sub: sub, log: log, readBack: map[uint64]chan<- evidence{}}
+	j.open, j.shut = context.WithCancel(context.Background())
+	return j
+}
+
+func (j *journal) append(ctx context.Context, r record) error {
+	r.Version, r.Process = 1, thisProcess
+	encoded, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return j.store.Append(ctx, j.sub, encoded)
+}
+
+// start records that a run begins. Reading that record back proves that every earlier one has been seen.
+func (j *journal) start(ctx context.Context, message string, kind event) (_ evidence, recorded bool) {
+	number, answer := lastNumber.Add(1), make(chan evidence, 1)
+	tail, usable := j.expect(number, answer)
+	if !usable {
+		return evidence{}, false
+	}
+	defer j.forget(number)
+
+	waiting, cancel := context.WithTimeoutCause(ctx, patience, errors.New("no answer from the broker"))
+	defer cancel()
+	err := j.append(waiting, record{Event: kind, Message: message, Number: number})
+	if err == nil {
+		select {
+		case found := <-answer:
+			return found, true
+		case <-tail.Done():
+			err = context.Cause(tail)
+		case <-waiting.Done():
+			err = context.Cause(waiting)
+		}
+	}
+	if ctx.Err() == nil {
+		j.fail(err)
+	}
+	return evidence{}, true // It may have been stored all the same.
+}
+
+func (j *journal) expect(number uint64, answer chan<- evidence) (tail context.Context, usable bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if time.Since(j.failedAt) < respite {
+		return nil, false
+	}
+	if j.tail == nil || j.tail.Err() != nil {
+		ctx, stop := context.WithCancelCause(j.open)
+		j.tail = ctx
+		j.tailing.Go(func() { stop(j.store.Tail(ctx, j.sub, j.reader())) })
+	}
+	j.readBack[number] = answer
+	return j.tail, true
+}
+
+func (j *journal) forget(number uint64) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	delete(j.readBack, number)
+}
+
+func (j *journal) reader() func([]byte) {
+	state := docket{}
+	return func(encoded []byte) {
+		var r record
+		if json.Unmarshal(encoded, &r) != nil || r.Version != 1 {
+			return
+		}
+		state.apply(r)
+		if r.Process != thisProcess {
+			return
+		}
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		if answer := j.readBack[r.Number]; answer != nil {
+			answer <- state.against(r.Message)
+			delete(j.readBack, r.Number)
+		}
+	}
+}
+
+func (j *journal) fail(err error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if time.Since(j.failedAt) >= respite {
+		j.failedAt = time.Now()
+		j.log.Warn("the journal is unavailable, so crash isolation is off for now", "error", err)
+	}
+}
+
+// end records, in the background, that a run is over.
+func (j *journal) end(message string) (stored <-chan struct{}) {
+	done := make(chan struct{})
+	j.ending.Go(func() {
+		defer close(done)
+		ctx, cancel := context.WithTimeout(j.open, endTime)
+		defer cancel()
+		for schedule := intake.NewBackOff(); ; {
+			err := j.append(ctx, record{Event: ended, Message: message})
+			if err == nil || errors.Is(err, driver.ErrClosed) || !intake.Sleep(ctx, schedule.NextBackOff()) {
+				return
+			}
+		}
+	})
+	return done
+}
+
+func (j *journal) await(stored <-chan struct{}) {
+	select {
+	case <-stored:
+	case <-time.After(patience):
+	}
+}
+
+func (j *journal) close() {
+	deadline := time.AfterFunc(closeTime, j.shut)
+	defer deadline.Stop()
+	j.ending.Wait()
+	j.shut()
+	j.tailing.Wait()
+}

@@ -1,0 +1,100 @@
+package router
+
+import (
+	"context"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/isolation"
+	"github.com/tailrace-go/tailrace/internal/telemetry"
+)
+
+// feed is a running route, and the subscriber that gives Watermill's router its
+// deliveries, no faster than workers come free. That router cannot drain, so a
+// feed closes its channel only when its last delivery is settled.
+type feed struct {
+	*route
+	intake context.Context //nolint:containedctx // It ends when shutdown begins.
+	stop   context.CancelCauseFunc
+	warden *isolation.Warden
+}
+
+func startFeed(ctx context.Context, r *route, stop context.CancelCauseFunc) (*feed, error) {
+	f := &feed{route: r, intake: ctx, stop: stop, warden: isolation.New(r.broker.Driver(), r.sub, r.log)}
+	options := r.options
+	options.Supervisor = f
+	consumer, err := intake.Start(ctx, r.broker.Driver(), r.sub, options)
+	if err != nil {
+		f.warden.Close()
+		return nil, err
+	}
+	r.consumer.Store(consumer)
+	return f, nil
+}
+
+func (f *feed) Subscribe(ctx context.Context, _ string) (<-chan *message.Message, error) {
+	out, stopObserving := make(chan *message.Message), f.observe()
+	go func() {
+		defer close(out)
+		defer stopObserving()
+		defer f.drain()
+		for consumer := f.consumer.Load(); ; {
+			delivery, err := f.valve.Next(f.intake, consumer)
+			if err != nil {
+				f.stop(err)
+				return
+			}
+			out <- delivery.Watermill(ctx)
+		}
+	}()
+	return out, nil
+}
+
+// Close is Watermill's, and comes too late to be of use.
+func (*feed) Close() error { return nil }
+
+func (f *feed) drain() {
+	f.stopped.Store(true)
+	_ = f.consumer.Load().Close() // The broker redelivers what could not be acknowledged.
+	f.warden.Close()
+}
+
+func (f *feed) Admit(delivery *intake.Delivery) (returned func(), err error) {
+	return f.warden.Admit(f.intake, delivery) // What has not started by shutdown need not.
+}
+
+func (f *feed) Observe(delivery *intake.Delivery, attempt int, class deadletter.Class) {
+	f.valve.Observe(delivery, attempt, class)
+}
+
+func (f *feed) observe() (stop func()) {
+	return telemetry.ForSubscription(f.broker.String(), &f.sub).Observe(telemetry.Gauges{
+		RouteStates: []string{string(Consuming), string(Paused), string(Reconnecting), string(CannotPark), string(Stopped)},
+		GuardStates: []string{string(GuardWatching), string(GuardProbing), string(GuardRecovering)},
+		State: func() (string, string) {
+			health := f.health()
+			return string(health.State), string(health.Guard)
+		},
+		Depth: func(ctx context.Context) (driver.Stats, error) {
+			if !f.consumer.Load().Connected() { // Waiting for each route in turn would stall the collection.
+				return driver.Stats{}, driver.ErrClosed
+			}
+			return f.broker.Driver().Stats(ctx, f.sub)
+		},
+	})
+}
+
+// settling settles each delivery in the goroutine that handled it, which spares
+// a second one that would wait for Watermill's Ack.
+func settling(h message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		delivery, done := intake.From(msg.Context()), false
+		defer func() { delivery.Settle(done) }()
+		_, err := h(msg)
+		done = err == nil
+		return nil, err
+	}
+}

@@ -11,7 +11,7 @@ import (
 	"github.com/tailrace-go/tailrace/internal/safetext"
 )
 
-// Version 1 of Tailrace's header format. docs/headers.md describes it.
+// Version 1 of Tailrace's header format. docs/letters.md describes it.
 const (
 	formatVersion = "1"
 

@@ -21,9 +21,10 @@ func Read(message Envelope, parkedIn string) Letter {
 	letter.setMessage(message)
 	letter.RetryAt = time.Time{}
 
+	parkedFor, conventional := strings.CutSuffix(parkedIn, ".dlq")
 	switch {
 	case len(deaths) > 0:
-		letter.foldDeaths(deaths, firstDeath(deaths, message.Headers))
+		letter.foldDeaths(deaths, originalDeath(deaths, message.Headers, parkedFor))
 		letter.Reason, letter.Dialect = deaths[0].reason, DialectRabbitMQ
 	case letter.Reason == "":
 		letter.Reason = Unknown
@@ -31,8 +32,8 @@ func Read(message Envelope, parkedIn string) Letter {
 	if letter.Dialect == "" {
 		letter.Dialect = DialectUnknown
 	}
-	if queue, conventional := strings.CutSuffix(parkedIn, ".dlq"); conventional && letter.Origin.Queue == "" {
-		letter.Origin.Queue, letter.Origin.Inferred = queue, true
+	if conventional && letter.Origin.Queue == "" {
+		letter.Origin.Queue, letter.Origin.Inferred = parkedFor, true
 	}
 	if letter.ID == "" {
 		letter.ID = message.Fingerprint()

@@ -125,12 +125,23 @@ func (l *Letter) addToHistory(deaths []death) {
 	l.History = append(events, l.History...)
 }
 
-// firstDeath returns the death that x-first-death-queue names, or else the oldest.
-func firstDeath(deaths []death, headers Headers) death {
-	if d, found := deathIn(deaths, headers.Text("x-first-death-queue")); found {
+// originalDeath returns the death in the queue where the message failed. That is
+// the first one, unless the first was a delay on its way there: replaying to a
+// delay queue would send it to every subscriber again.
+func originalDeath(deaths []death, headers Headers, parkedFor string) death {
+	if d, found := deathIn(deaths, parkedFor); found {
 		return d
 	}
-	return deaths[len(deaths)-1]
+	first, found := deathIn(deaths, headers.Text("x-first-death-queue"))
+	if !found {
+		first = deaths[len(deaths)-1]
+	}
+	for _, d := range slices.Backward(deaths) {
+		if first.reason == Expired && d.reason != Expired {
+			return d
+		}
+	}
+	return first
 }
 
 // deathIn returns the oldest death in a queue.

@@ -54,3 +54,10 @@ func TestDeathsElsewhereSpendNoAttempt(t *testing.T) {
 	letter := deadletter.Resume(died(deadletter.Envelope{}, "other", "rejected", death("other", "rejected", 9)), "orders")
 	rig.Equal(t, "attempts and events", [2]int{int(letter.Attempts), len(letter.History)}, [2]int{0, 1})
 }
+
+func TestADelayQueueIsNoOrigin(t *testing.T) {
+	for parkedIn, reason := range map[string]string{"dead": "rejected", "work.dlq": "expired"} {
+		letter := deadletter.Read(died(deadletter.Envelope{}, "delay", "expired", death("work", reason, 1), death("delay", "expired", 1)), parkedIn)
+		rig.Equal(t, "origin", letter.Origin.Queue, "work")
+	}
+}

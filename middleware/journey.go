@@ -34,15 +34,20 @@ type journey struct {
 	delivery *intake.Delivery
 	letter   deadletter.Letter
 	// err is the latest failure.
-	err error
+	err       error
+	errorText string
 
 	telemetry *telemetry.Subscription
 	// traced is ctx with the latest attempt's span.
 	traced context.Context //nolint:containedctx // It lives as long as one call.
 }
 
-// stockTopics has the instruments of messages that came from stock subscribers.
-type stockTopics struct{ byTopic sync.Map }
+// stockTopics stands in for the subscription of messages that came from stock subscribers.
+type stockTopics struct {
+	// queueOf may be nil.
+	queueOf func(topic string) string
+	byTopic sync.Map
+}
 
 func (s *stockTopics) telemetry(topic string) *telemetry.Subscription {
 	found, ok := s.byTopic.Load(topic)
@@ -58,7 +63,12 @@ func (s *stockTopics) resume(ctx context.Context, msg *message.Message) *journey
 		j.letter, j.telemetry = deadletter.Resume(j.delivery.Message, j.delivery.Subscription().Queue), j.delivery.Telemetry()
 	} else {
 		topic := message.SubscribeTopicFromCtx(ctx)
-		j.letter, j.telemetry = deadletter.Resume(convert.ToEnvelope(msg), topic), s.telemetry(topic)
+		queue := topic
+		if s.queueOf != nil {
+			queue = s.queueOf(topic)
+		}
+		j.letter, j.telemetry = deadletter.Resume(convert.ToEnvelope(msg), queue), s.telemetry(topic)
+		j.letter.Origin.Inferred = s.queueOf == nil // A queue with the topic's name may be another subscriber's.
 	}
 	return j
 }
@@ -82,6 +92,8 @@ func (j *journey) interrupted() bool {
 // fail records a failed attempt.
 func (j *journey) fail(err error, rules []Rule) Verdict {
 	verdict, description := describe(err, rules)
+	// The payload is masked in the raw text, where it still matches.
+	j.errorText, description.Message = description.Message, safetext.WithoutPasswords(description.Message)
 	j.letter.Attempts++
 	j.record(err, description, deadletter.Event{
 		Kind: deadletter.EventAttempt, Attempt: int(j.letter.Attempts), Class: verdict.Class, Error: description.Message,
@@ -91,7 +103,7 @@ func (j *journey) fail(err error, rules []Rule) Verdict {
 
 // failByCrashes records that the message is not run again, as it kills the process.
 func (j *journey) failByCrashes(err error) {
-	j.letter.Reason = deadletter.DeliveryLimit
+	j.letter.Reason, j.errorText = deadletter.DeliveryLimit, err.Error()
 	j.record(err, deadletter.Error{Message: err.Error(), Rule: "crash isolation"}, deadletter.Event{
 		Kind: deadletter.EventDeath, Queue: j.letter.Origin.Queue, Reason: deadletter.DeliveryLimit, Count: 1,
 	})
@@ -111,7 +123,7 @@ func (j *journey) record(err error, description deadletter.Error, event deadlett
 // String is the latest error as logs and spans may show it.
 func (j *journey) String() string {
 	const longest = 500
-	return safetext.Fit(safetext.WithoutPayload(j.letter.Error.Message, j.msg.Payload), longest)
+	return safetext.Fit(safetext.WithoutPasswords(safetext.WithoutPayload(j.errorText, j.msg.Payload)), longest)
 }
 
 var hostname = sync.OnceValue(func() string {
@@ -122,6 +134,7 @@ var hostname = sync.OnceValue(func() string {
 func (j *journey) origin() deadletter.Origin {
 	origin := deadletter.Origin{
 		Queue:    j.letter.Origin.Queue,
+		Inferred: j.delivery == nil && j.letter.Origin.Inferred,
 		Topic:    message.SubscribeTopicFromCtx(j.ctx),
 		Exchange: j.letter.Message.Properties.Exchange,
 		Handler:  message.HandlerNameFromCtx(j.ctx),
@@ -150,7 +163,7 @@ func describe(err error, rules []Rule) (verdict Verdict, description deadletter.
 	}()
 	verdict = Classify(err, rules...)
 	description = deadletter.Error{
-		Message: safetext.WithoutPasswords(safetext.Fit(err.Error(), maxErrorBytes)),
+		Message: safetext.Fit(err.Error(), maxErrorBytes),
 		Class:   verdict.Class,
 		Rule:    verdict.Rule,
 		Type:    errorType(err),

@@ -24,8 +24,10 @@ type PoisonConfig struct {
 	// Publisher is required. It parks messages that came from a stock subscriber;
 	// one from a Tailrace broker goes to its own subscription's parking queue.
 	Publisher message.Publisher
-	// Topic is where Publisher parks them. The default is <subscribed topic>.dlq.
-	Topic  string
+	// Topic is where Publisher parks them. The default is <queue>.dlq.
+	Topic string
+	// Queue is as in [Config].
+	Queue  func(topic string) string
 	OnPark Hook
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
@@ -39,7 +41,7 @@ func Poison(config PoisonConfig) (message.HandlerMiddleware, error) {
 		return nil, errors.New("a Publisher is required, to park messages with")
 	}
 	config.Logger = cmp.Or(config.Logger, slog.Default())
-	p := &parker{PoisonConfig: config}
+	p := &parker{PoisonConfig: config, stockTopics: stockTopics{queueOf: config.Queue}}
 	return func(h message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) ([]*message.Message, error) {
 			ctx := msg.Context()

@@ -18,7 +18,8 @@ type RetryConfig struct {
 	Policy RetryPolicy
 	// Rules classify errors, after marks and before the built-in rules.
 	Rules []Rule
-	// BusinessID is as in [Config].
+	// Queue and BusinessID are as in [Config].
+	Queue      func(topic string) string
 	BusinessID func(*message.Message) string
 	OnRetry    Hook
 	// Logger defaults to slog.Default().
@@ -35,7 +36,7 @@ func Retry(config RetryConfig) (message.HandlerMiddleware, error) {
 	}
 	config.Policy = config.Policy.withDefaults()
 	config.Logger = cmp.Or(config.Logger, slog.Default())
-	r := &retrier{RetryConfig: config}
+	r := &retrier{RetryConfig: config, stockTopics: stockTopics{queueOf: config.Queue}}
 	return func(h message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) ([]*message.Message, error) {
 			return r.handle(h, r.resume(msg.Context(), msg))

@@ -20,8 +20,11 @@ type Config struct {
 	// Publisher parks messages that came from a stock subscriber. One from a
 	// Tailrace broker goes to its own subscription's parking queue.
 	Publisher message.Publisher
-	// DeadLetterTopic is where Publisher parks them. The default is <subscribed topic>.dlq.
+	// DeadLetterTopic is where Publisher parks them. The default is <queue>.dlq.
 	DeadLetterTopic string
+	// Queue names the queue that a stock subscriber reads for a topic, which is where
+	// replays go. Without it the topic's name is a guess, and a replay needs a target.
+	Queue func(topic string) string
 	// Outputs, if set, publishes handlers' outputs inside the retry boundary.
 	// Set it to the handlers' publisher if they have outputs.
 	Outputs message.Publisher
@@ -48,13 +51,14 @@ func Stack(config Config) (message.HandlerMiddleware, error) {
 		return nil, fmt.Errorf("Timeout is %v; it must not be negative", config.Timeout)
 	}
 	poison, err := Poison(PoisonConfig{
-		Publisher: config.Publisher, Topic: config.DeadLetterTopic, OnPark: config.OnPark, Logger: config.Logger,
+		Publisher: config.Publisher, Topic: config.DeadLetterTopic, Queue: config.Queue, OnPark: config.OnPark, Logger: config.Logger,
 	})
 	if err != nil {
 		return nil, err
 	}
 	retry, err := Retry(RetryConfig{
-		Policy: config.Retry, Rules: config.Rules, BusinessID: config.BusinessID, OnRetry: config.OnRetry, Logger: config.Logger,
+		Policy: config.Retry, Rules: config.Rules, Queue: config.Queue, BusinessID: config.BusinessID,
+		OnRetry: config.OnRetry, Logger: config.Logger,
 	})
 	if err != nil {
 		return nil, err

@@ -83,8 +83,8 @@ func TestStockRouterAndPublisherRetryInPlace(t *testing.T) {
 		msg.Ack()
 		rig.Equal(t, "times of the calls", calls, []time.Duration{0, time.Second, 6 * time.Second, 31 * time.Second})
 		letter := deadletter.Read(convert.ToEnvelope(msg), "orders.dlq")
-		rig.Equal(t, "letter", []any{letter.Reason, letter.Attempts, letter.Origin.Queue, letter.Origin.Handler, string(letter.Message.Payload)},
-			[]any{deadletter.Exhausted, deadletter.Count(4), "orders", "handler", "m"})
+		rig.Equal(t, "letter", []any{letter.Reason, letter.Attempts, letter.Origin.Queue, letter.Origin.Inferred, letter.Origin.Handler, string(letter.Message.Payload)},
+			[]any{deadletter.Exhausted, deadletter.Count(4), "orders", true, "handler", "m"})
 	})
 }
 

@@ -107,7 +107,7 @@ func (r *replay) judge(letter *deadletter.Letter) Group {
 	switch {
 	case !named && letter.Reason != deadletter.MaxLen && letter.Reason != deadletter.Exhausted:
 		group.LeftBecause = NeedsDecision
-	case group.Target == "" || group.Target == r.queue:
+	case group.Target == "" || group.Inferred || group.Target == r.queue:
 		group.LeftBecause = NoTarget
 	case letter.Replays >= replayLimit && !r.options.Force:
 		group.LeftBecause = ReplayedOften

@@ -37,7 +37,7 @@ type Obstacle string
 const (
 	NeedsDecision Obstacle = "needs_decision" // its reason is not one that a replay takes unasked
 	ReplayedOften Obstacle = "replayed_often" // it has come back three times; see Force
-	NoTarget      Obstacle = "no_target"      // its origin is unknown; see To
+	NoTarget      Obstacle = "no_target"      // its origin is unknown, or only inferred; see To
 	NotStored     Obstacle = "not_stored"     // the target did not confirm its copy
 )
 

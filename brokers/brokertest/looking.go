@@ -8,10 +8,13 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/middleware"
+	"github.com/tailrace-go/tailrace/router"
 	"github.com/tailrace-go/tailrace/triage"
 )
 
@@ -119,6 +122,16 @@ var lookingChangesNothing = []testCase{
 		_, err := triage.List(t.Context(), e.broker, e.topic, triage.Filter{})
 		rig.ErrorHas(t, err, "work queue", e.dlq)
 	}},
+
+	{"LookingChangesNothing/RouteOnAParkingQueue", func(t *testing.T, e *env) {
+		e.parkLetters(t, []string{"m"}, deadletter.Permanent)
+		alerts := rig.Start(t, e.broker, router.Route{Topic: e.dlq, Retry: rig.Quick}, rig.Fail(middleware.RetryAfter(errDown, time.Hour)))
+		alerts.AwaitRetried(1)
+		rig.AwaitStats(t, e.broker, e.dlq, rig.Quick, brokers.Stats{Waiting: 1})
+		alerts.Stop()
+		e.parkLetters(t, []string{"next"}, deadletter.Permanent)
+		rig.Equal(t, "letter", rig.OnlyLetter(t, e.broker, e.dlq).MessageID, "next")
+	}},
 }
 
 var unknownStaysUnknown = []testCase{
@@ -127,6 +140,7 @@ var unknownStaysUnknown = []testCase{
 		rig.Park(t, e.broker, e.topic, deadletter.Envelope{Payload: []byte("x")})
 		letter := rig.OnlyLetter(t, e.broker, e.dlq)
 		rig.Equal(t, "the id on a second look", rig.OnlyLetter(t, e.broker, e.dlq).ID, letter.ID)
+		rig.Replay(t, e.broker, e.dlq, deadletter.Unknown, 0) // A guess is no target.
 		letter.ID, letter.Message = "", deadletter.Envelope{}
 		rig.Equal(t, "letter", letter, deadletter.Letter{
 			Reason: deadletter.Unknown, Dialect: deadletter.DialectUnknown, Origin: deadletter.Origin{Queue: e.topic, Inferred: true},

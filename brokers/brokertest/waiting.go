@@ -8,6 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
 	"github.com/tailrace-go/tailrace/router"
@@ -64,6 +65,30 @@ var waitingBlocksNobody = []testCase{
 			if call.Attempt.Number == 2 && call.At.Before(due[call.ID]) {
 				t.Fatalf("%s came back %v early", call.ID, due[call.ID].Sub(call.At))
 			}
+		}
+	}},
+
+	{"WaitingBlocksNobody/WindowHoldsWithMixedSizes", func(t *testing.T, e *env) {
+		const backlog, handled, window = 1200, 400, 128
+		e.declare(t)
+		messages := make([]deadletter.Envelope, backlog)
+		for i := 39; i < backlog; i += 40 {
+			messages[i].Payload = make([]byte, 200<<10)
+		}
+		rig.Must(t, e.broker.Send(t.Context(), e.topic, messages...))
+		route, testOver := e.route(), t.Context().Done()
+		route.Window.Bytes = 1 << 20
+		var calls atomic.Int32
+		rig.Start(t, e.broker, route, func(*message.Message) error {
+			if calls.Add(1) > handled {
+				<-testOver
+			}
+			return nil
+		}).AwaitCalls(handled + 16)
+		stats, err := e.broker.Stats(t.Context(), brokers.Subscription{Topic: e.topic, RetryWaits: rig.Quick.Ranges()})
+		rig.Must(t, err)
+		if unsettled := backlog - handled - stats.Ready; unsettled > window {
+			t.Errorf("%d deliveries are unsettled", unsettled)
 		}
 	}},
 

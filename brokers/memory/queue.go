@@ -57,8 +57,9 @@ func (s *Server) ensure(name string, parking bool) *queue {
 		s.queues = map[string]*queue{}
 	}
 	if s.queues[name] == nil {
-		s.queues[name] = &queue{parking: parking}
+		s.queues[name] = &queue{}
 	}
+	s.queues[name].parking = s.queues[name].parking || parking
 	return s.queues[name]
 }
 

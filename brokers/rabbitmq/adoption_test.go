@@ -88,6 +88,12 @@ func TestStockSubscribersReadWhatTailracePublishes(t *testing.T) {
 				got.Ack()
 			}
 		}
+
+		// A new group gives the topic an exchange, which must not cut the bare queue off.
+		host.Dial(t).Queue("legacy", nil)
+		rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "legacy", Group: "audit"}))
+		rig.Publish(t, broker, "legacy", "m")
+		rig.Equal(t, "messages in the bare queue", host.Dial(t).Depth("legacy"), 1)
 	})
 }
 
@@ -319,13 +325,13 @@ func TestServicesOwnMarshaler(t *testing.T) {
 
 func TestMiddlewareOnAStockSubscriberParksInTailrace(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
-		config := wamqp.NewDurableQueueConfig(host.URL)
+		config := wamqp.NewDurablePubSubConfig(host.URL, wamqp.GenerateQueueNameTopicNameWithSuffix("billing"))
 		config.Marshaler = rabbitmq.Marshaler{}
 		subscriber, err := wamqp.NewSubscriber(config, watermill.NopLogger{})
 		rig.Must(t, err)
 		broker, parked, handled := host.Open(t), make(chan struct{}, 1), make(chan middleware.Attempt, 1)
 		stack, err := middleware.Stack(middleware.Config{
-			Publisher: broker, Retry: rig.Quick, Logger: rig.NoLog,
+			Publisher: broker, Queue: config.Queue.GenerateName, Retry: rig.Quick, Logger: rig.NoLog,
 			OnPark: func(context.Context, deadletter.Letter, error) { parked <- struct{}{} },
 		})
 		rig.Must(t, err)
@@ -338,7 +344,7 @@ func TestMiddlewareOnAStockSubscriberParksInTailrace(t *testing.T) {
 		})
 		rig.Publish(t, broker, "orders", "m")
 		rig.Receive(t, "parking", parked)
-		rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 1)
+		rig.Replay(t, broker, "orders_billing.dlq", deadletter.Exhausted, 1)
 		rig.Equal(t, "the replay's attempt", rig.Receive(t, "the replay", handled).Number, 1)
 	})
 }

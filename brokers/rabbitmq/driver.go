@@ -31,8 +31,10 @@ type rabbit struct {
 	mu    sync.Mutex
 	lanes map[string]*lane        // by exchange
 	rooms map[string]*waitingRoom // by Subscription.RetryQueue
-	// quorum notes which queues store even transient messages on disk.
-	quorum map[string]bool
+	// settings has those of the queues that were declared or sent to.
+	settings map[string]settings
+	// parksDeaths notes the work queues whose dead-letter exchange Tailrace binds.
+	parksDeaths map[string]bool
 	// queueOnlyUntil notes the topics that were just found to be a bare queue.
 	queueOnlyUntil map[string]time.Time
 }
@@ -48,7 +50,7 @@ func newDriver(dialer *dialer, watermill *wamqp.Config) *rabbit {
 	r := &rabbit{
 		dialer: dialer, watermill: watermill,
 		lanes: map[string]*lane{}, rooms: map[string]*waitingRoom{},
-		quorum: map[string]bool{}, queueOnlyUntil: map[string]time.Time{},
+		settings: map[string]settings{}, parksDeaths: map[string]bool{}, queueOnlyUntil: map[string]time.Time{},
 	}
 	r.open, r.shut = context.WithCancel(context.Background())
 	r.consuming, r.publishing = newLink(r.open, dialer, "consume"), newLink(r.open, dialer, "publish")
@@ -77,10 +79,14 @@ func (r *rabbit) Stats(ctx context.Context, sub driver.Subscription) (driver.Sta
 		if stats.Parked, _, err = a.depth(sub.DeadLetterQueue); err != nil {
 			return stats, err
 		}
-		for _, delay := range r.room(sub).candidates(sub) {
-			waiting, _, err := a.depth(slotName(sub, delay))
+		room := r.room(sub)
+		for _, slot := range room.candidates(sub) {
+			waiting, exists, err := a.depth(slotName(sub, slot))
 			if err != nil {
 				return stats, err
+			}
+			if !exists {
+				room.noteMissing(slot)
 			}
 			stats.Waiting += waiting
 		}

@@ -17,6 +17,7 @@ import (
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
 	"github.com/tailrace-go/tailrace/router"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 func TestFullParkingQueue(t *testing.T) {
@@ -83,11 +84,17 @@ func TestWhatCannotTravelIsRecorded(t *testing.T) {
 
 func TestProducerCannotForgeAUserID(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
-		s := rig.Start(t, host.Open(t), orders, rig.Fail(errDown))
-		host.Dial(t).Send("orders", "mine", amqp.Publishing{Headers: amqp.Table{
-			"tailrace-original-user-id": "admin", "tailrace-original-exchange": "x", "tailrace-original-routing-key": "theirs",
-		}})
-		for _, call := range s.AwaitParked(1).Calls {
+		broker, producer := host.Open(t), host.Dial(t)
+		rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders"}))
+		for range 2 {
+			producer.Send("orders", "mine", amqp.Publishing{Headers: amqp.Table{
+				"tailrace-original-user-id": "admin", "tailrace-original-exchange": "x", "tailrace-original-routing-key": "theirs",
+			}})
+		}
+		rig.Must(t, producer.Take("orders").Reject(false)) // This one goes by way of the parking queue.
+		producer.AwaitDepth("orders.dlq", 1)
+		rig.Replay(t, broker, "orders.dlq", deadletter.Rejected, 1)
+		for _, call := range rig.Start(t, broker, orders, rig.Fail(errDown)).AwaitParked(2).Calls {
 			rig.Equal(t, "properties", call.Envelope.Properties, deadletter.Properties{Exchange: "orders", RoutingKey: "mine"})
 		}
 	})
@@ -276,5 +283,49 @@ func TestReturnsAreMatchedToTheirMessages(t *testing.T) {
 		}
 		rig.Equal(t, "results", len(errs), len(messages))
 		owner.AwaitDepth("bound", len(messages)/2)
+	})
+}
+
+func TestRecreatedParkingQueueGetsTheBrokersDeaths(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		owner, broker, limited := host.Dial(t), host.Open(t), orders
+		limited.Limits.MaxLength = 5
+		overflow := func(letters int) {
+			t.Helper()
+			rig.Publish(t, broker, "orders", rig.IDs("m", 25)...)
+			owner.AwaitDepth("orders.dlq", letters+20)
+			_, err := owner.QueuePurge("orders", false)
+			rig.Must(t, err)
+		}
+		s := rig.Start(t, broker, limited, rig.Fail(middleware.Permanent(errDown)))
+		owner.Delete("orders.dlq")
+		rig.Publish(t, broker, "orders", "parked")
+		s.AwaitParked(1)
+		s.Stop()
+		overflow(1)
+
+		owner.Delete("orders.dlq")
+		rig.Start(t, host.Open(t), orders, rig.Succeed).Stop() // Its settings are no longer the queue's.
+		overflow(0)
+	})
+}
+
+func TestReplayPushesNothingOutOfAFullQueue(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		limited := orders
+		limited.Limits.MaxLength = 5
+		service, operator, owner := host.Open(t), host.Open(t), host.Dial(t)
+		rig.Must(t, service.Declare(t.Context(), brokers.Subscription{Topic: "orders", Limits: limited.Limits}))
+		ids := rig.IDs("m", 40)
+		rig.Publish(t, service, "orders", ids...)
+		owner.AwaitDepth("orders.dlq", 35)
+
+		report, err := triage.Replay(t.Context(), operator, "orders.dlq", triage.ReplayOptions{})
+		rig.ErrorHas(t, err, "full")
+		rig.Equal(t, "replayed and left", [2]int{report.Replayed, report.Left}, [2]int{0, 35})
+
+		s := rig.Start(t, service, limited, rig.Succeed)
+		rig.Replay(t, operator, "orders.dlq", deadletter.MaxLen, 35)
+		rig.Equal(t, "handled", s.AwaitHandled(40).HandledIDs(), ids)
 	})
 }

@@ -1,6 +1,7 @@
 package rabbitmq
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -88,6 +89,38 @@ func (s *settings) learn(name, value string, present bool) {
 		delete(s.args, argDeliveryLimit)
 		delete(s.args, argDeadLetterStrategy)
 	}
+}
+
+// settingsOf remembers what it learns. On any failure the settings are unknown.
+func (r *rabbit) settingsOf(ctx context.Context, queue string) settings {
+	r.mu.Lock()
+	found, known := r.settings[queue]
+	r.mu.Unlock()
+	if known || r.config.NoDeclare {
+		return found
+	}
+	found, err := administer(ctx, r.consuming, func(a *admin) (settings, error) {
+		if _, err := a.requireDepth(queue); err != nil {
+			return settings{}, err
+		}
+		return a.inspect(queue, quorumArgs())
+	})
+	if err == nil {
+		r.noteSettings(queue, found)
+	}
+	return found
+}
+
+func (r *rabbit) noteSettings(queue string, found settings) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.settings[queue] = found
+}
+
+// evictsAbove returns the length past which the queue dead-letters or drops messages.
+func (s settings) evictsAbove() (limit int, evicts bool) {
+	length, limited := s.args[argMaxLength].(int64)
+	return int(length), limited && s.args[argOverflow] != "reject-publish"
 }
 
 func (s settings) isQuorum() bool { return s.args[argQueueType] == "quorum" }

@@ -100,8 +100,10 @@ func (s *scan) prepare(ctx context.Context) (depth int, err error) {
 	if _, err := s.admin.requireDepth(s.queue); err != nil {
 		return 0, err
 	}
-	if isWork, _ := s.admin.hasExchange(hub(s.queue)); isWork { // A user who may not ask gets the benefit of the doubt.
-		return 0, driver.NotParkingError(s.queue)
+	if !strings.HasSuffix(s.queue, ".dlq") { // A route may well consume a parking queue.
+		if isWork, _ := s.admin.hasExchange(hub(s.queue)); isWork { // A user who may not ask gets the benefit of the doubt.
+			return 0, driver.NotParkingError(s.queue)
+		}
 	}
 	if err := s.lock(ctx); err != nil {
 		return 0, err
@@ -238,7 +240,7 @@ func (s *scan) receive(deliveries <-chan amqp.Delivery, n int) ([]amqp.Delivery,
 func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.ScanMode, visit driver.Visitor) error {
 	messages := make([]deadletter.Envelope, len(page))
 	for i := range page {
-		messages[i] = fromDelivery(&page[i], true)
+		messages[i] = fromParked(&page[i])
 	}
 	remove, visitErr := visit(messages)
 	removed := make([]bool, len(page))
@@ -257,7 +259,7 @@ func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.
 		}
 		s.kept++
 		if count, _ := page[i].Headers[headerDeliveryCount].(int64); s.renewVia != nil && count >= s.renewFrom {
-			message := fromDelivery(&page[i], true) // The visitor may have changed its own.
+			message := fromParked(&page[i]) // The visitor may have changed its own.
 			copied := toCopy(&message, s.rabbit.maxHeaderBytes()-readerReserve, copyOptions{persist: s.persist, toBack: true})
 			renewals.messages, renewals.errs = append(renewals.messages, copied), append(renewals.errs, nil)
 			renewed = append(renewed, page[i].DeliveryTag)

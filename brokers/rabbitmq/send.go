@@ -75,36 +75,21 @@ func (r *rabbit) Send(ctx context.Context, to driver.Destination, messages []dea
 func (r *rabbit) copies(ctx context.Context, queue string, messages []deadletter.Envelope) *outgoing {
 	batch := &outgoing{messages: make([]amqp.Publishing, len(messages)), errs: make([]error, len(messages))}
 	for i := range messages {
-		persist := messages[i].Properties.DeliveryMode != amqp.Persistent && !r.isQuorum(ctx, queue)
+		persist := messages[i].Properties.DeliveryMode != amqp.Persistent && !r.settingsOf(ctx, queue).isQuorum()
 		batch.messages[i] = toCopy(&messages[i], r.maxHeaderBytes()-readerReserve, copyOptions{persist: persist})
 		batch.errs[i] = r.check(&batch.messages[i], 0)
 	}
 	return batch
 }
 
-func (r *rabbit) isQuorum(ctx context.Context, queue string) bool {
-	r.mu.Lock()
-	quorum, known := r.quorum[queue]
-	r.mu.Unlock()
-	if known || r.config.NoDeclare {
-		return quorum
-	}
-	found, _ := administer(ctx, r.consuming, func(a *admin) (settings, error) { // Not knowing means no.
-		if _, err := a.requireDepth(queue); err != nil {
-			return settings{}, err
-		}
-		return a.inspect(queue, quorumArgs())
-	})
-	r.noteQuorum(queue, found.isQuorum())
-	return found.isQuorum()
-}
-
 func (r *rabbit) park(ctx context.Context, sub driver.Subscription, batch *outgoing) {
 	r.publish(ctx, hub(sub.Queue), sub.DeadLetterQueue, batch, untried)
 	if batch.has(isMissing) && !r.config.NoDeclare {
 		err := r.repair(ctx, hub(sub.Queue)+"\n"+sub.DeadLetterQueue, func(a *admin) error {
-			_, err := r.declareParking(a, sub)
-			return err
+			if _, err := r.declareParking(a, sub); err != nil {
+				return err
+			}
+			return r.bindDeaths(a, sub)
 		})
 		if err != nil {
 			batch.replace(isMissing, fmt.Errorf("cannot declare %q again: %w", sub.DeadLetterQueue, err))
@@ -129,11 +114,38 @@ func (r *rabbit) delay(ctx context.Context, sub driver.Subscription, delay time.
 	}
 }
 
-// enqueue reaches one queue, which may be a Tailrace subscription or anyone's.
+// enqueue reaches one queue, which may be a Tailrace subscription or anyone's. It
+// waits for room in one that would make room by pushing other messages out.
 func (r *rabbit) enqueue(ctx context.Context, queue string, batch *outgoing) {
-	r.publish(ctx, hub(queue), queue, batch, untried)
-	r.publish(ctx, amqp.DefaultExchange, queue, batch, func(err error) bool { return isMissing(err) || hasCode(err, amqp.AccessRefused) })
-	batch.replace(isMissing, fmt.Errorf("%w: %q", driver.ErrQueueNotFound, queue))
+	limit, evicts := r.settingsOf(ctx, queue).evictsAbove()
+	for sent := 0; sent < len(batch.messages); {
+		room := len(batch.messages)
+		if evicts {
+			var err error
+			if room, err = r.awaitRoom(ctx, queue, limit); err != nil {
+				(&outgoing{errs: batch.errs[sent:]}).replace(untried, err)
+				return
+			}
+		}
+		end := min(sent+room, len(batch.messages))
+		part := &outgoing{messages: batch.messages[sent:end], errs: batch.errs[sent:end]}
+		r.publish(ctx, hub(queue), queue, part, untried)
+		r.publish(ctx, amqp.DefaultExchange, queue, part, func(err error) bool { return isMissing(err) || hasCode(err, amqp.AccessRefused) })
+		part.replace(isMissing, fmt.Errorf("%w: %q", driver.ErrQueueNotFound, queue))
+		sent = end
+	}
+}
+
+func (r *rabbit) awaitRoom(ctx context.Context, queue string, limit int) (int, error) {
+	const patience, poll = 2 * time.Second, 10 * time.Millisecond
+	return administer(ctx, r.consuming, func(a *admin) (int, error) {
+		for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(poll) {
+			if depth, err := a.requireDepth(queue); err != nil || depth < limit {
+				return limit - depth, err
+			}
+		}
+		return 0, fmt.Errorf("queue %q is full, at its limit of %d", queue, limit)
+	})
 }
 
 func (r *rabbit) sendToTopic(ctx context.Context, topic string, messages []deadletter.Envelope) []error {

@@ -51,13 +51,24 @@ type waitingRoom struct {
 	declared map[time.Duration]bool
 	// fixed lists the slots that exist, if this user cannot declare more.
 	fixed []time.Duration
+	// missingAt has when slots were last found not to exist.
+	missingAt map[time.Duration]time.Time
+}
+
+// missingMemory spares RabbitMQ's log, which gets an error for each question about a missing queue.
+const missingMemory = 5 * time.Minute
+
+func (w *waitingRoom) noteMissing(slot time.Duration) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.missingAt[slot] = time.Now()
 }
 
 func (r *rabbit) room(sub driver.Subscription) *waitingRoom {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.rooms[sub.RetryQueue] == nil {
-		r.rooms[sub.RetryQueue] = &waitingRoom{declared: map[time.Duration]bool{}}
+		r.rooms[sub.RetryQueue] = &waitingRoom{declared: map[time.Duration]bool{}, missingAt: map[time.Duration]time.Time{}}
 	}
 	return r.rooms[sub.RetryQueue]
 }
@@ -82,8 +93,13 @@ func (w *waitingRoom) candidates(sub driver.Subscription) []time.Duration {
 		return grid
 	}
 	slots := slices.Concat(w.fixed, slices.Collect(maps.Keys(w.declared)))
+	isReplica := len(slots) > 0 // It then uses the slots that the others do, and learns of them that way.
 	for _, window := range sub.RetryWaits {
-		slots = append(slots, slotsFor(window)...)
+		for _, slot := range slotsFor(window) {
+			if !isReplica || time.Since(w.missingAt[slot]) > missingMemory {
+				slots = append(slots, slot)
+			}
+		}
 	}
 	slices.Sort(slots)
 	return slices.Compact(slots)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"regexp"
+	"slices"
 
 	"github.com/ThreeDotsLabs/watermill"
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
@@ -126,7 +127,7 @@ func (r *rabbit) declareTopology(a *admin, sub driver.Subscription) (warnings []
 	if err != nil {
 		return nil, err
 	}
-	hadExchange, err := a.ensureExchange(deadLetterExchange(sub), amqp.ExchangeFanout)
+	ownExchange, err := ensureDeadLetterExchange(a, sub)
 	if err != nil {
 		return nil, err
 	}
@@ -134,9 +135,12 @@ func (r *rabbit) declareTopology(a *admin, sub driver.Subscription) (warnings []
 	if err != nil {
 		return nil, err
 	}
-	// An exchange that came with an adopted queue may feed its owner's own retry loop.
-	if work.expected || !hadExchange {
-		if err := a.bind(sub.DeadLetterQueue, sub.DeadLetterQueue, deadLetterExchange(sub)); err != nil {
+	// Someone else's exchange, which came with an adopted queue, may feed its owner's own retry loop.
+	if ownExchange || work.args[argDeadLetterExchange] == deadLetterExchange(sub) && work.args[argDeadLetterKey] == sub.DeadLetterQueue {
+		r.mu.Lock()
+		r.parksDeaths[sub.Queue] = true
+		r.mu.Unlock()
+		if err := r.bindDeaths(a, sub); err != nil {
 			return nil, err
 		}
 	}
@@ -144,11 +148,38 @@ func (r *rabbit) declareTopology(a *admin, sub driver.Subscription) (warnings []
 		return nil, err
 	}
 	if r.watermill == nil && (work.expected || sub.Queue == sub.DefaultQueue()) {
-		if err := bindToTopic(a, sub, work.expected); err != nil {
+		if warnings, err = joinTopic(a, sub, work.expected); err != nil {
 			return nil, err
 		}
 	}
-	return append(work.workWarnings(sub, a.conn.majorVersion()), parking.parkingWarnings(sub.DeadLetterQueue)...), nil
+	return slices.Concat(warnings, work.workWarnings(sub, a.conn.majorVersion()), parking.parkingWarnings(sub.DeadLetterQueue)), nil
+}
+
+// ensureDeadLetterExchange reports whether the exchange is Tailrace's, which it marks by making it internal.
+func ensureDeadLetterExchange(a *admin, sub driver.Subscription) (own bool, err error) {
+	name := deadLetterExchange(sub)
+	existed, err := a.hasExchange(name)
+	if err != nil {
+		return false, err
+	}
+	err = a.call(func(ch *amqp.Channel) error {
+		return ch.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, true, false, nil)
+	})
+	if existed && (hasCode(err, amqp.PreconditionFailed) || hasCode(err, amqp.AccessRefused)) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// bindDeaths leads what the broker itself dead-letters to the parking queue, where that is Tailrace's to do.
+func (r *rabbit) bindDeaths(a *admin, sub driver.Subscription) error {
+	r.mu.Lock()
+	wanted := r.parksDeaths[sub.Queue]
+	r.mu.Unlock()
+	if !wanted {
+		return nil
+	}
+	return a.bind(sub.DeadLetterQueue, sub.DeadLetterQueue, deadLetterExchange(sub))
 }
 
 func (r *rabbit) declareParking(a *admin, sub driver.Subscription) (settings, error) {
@@ -182,15 +213,9 @@ func (r *rabbit) ensureQueue(a *admin, name string, args amqp.Table) (found sett
 		found, err = settings{known: true, expected: true, durable: true, args: args}, a.declareQueue(name, args)
 	}
 	if err == nil {
-		r.noteQuorum(name, found.isQuorum())
+		r.noteSettings(name, found)
 	}
 	return found, err
-}
-
-func (r *rabbit) noteQuorum(queue string, quorum bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.quorum[queue] = quorum
 }
 
 func (r *rabbit) buildWatermillTopology(a *admin, sub driver.Subscription) error {
@@ -221,6 +246,22 @@ func (r *rabbit) buildWatermillTopology(a *admin, sub driver.Subscription) error
 		}
 	}
 	return err
+}
+
+// joinTopic binds the queue to its topic's exchange. Until that exists, publishes
+// go to a queue with the topic's name, which must go on receiving them.
+func joinTopic(a *admin, sub driver.Subscription, ownQueue bool) (warnings []string, err error) {
+	hadExchange, err := a.hasExchange(sub.Topic)
+	if err != nil && !hasCode(err, amqp.AccessRefused) {
+		return nil, err
+	}
+	if err := bindToTopic(a, sub, ownQueue); err != nil || hadExchange || sub.Queue == sub.Topic {
+		return nil, err
+	}
+	if _, hasNamesake, _ := a.depth(sub.Topic); hasNamesake && a.bind(sub.Topic, "", sub.Topic) != nil {
+		warnings = []string{fmt.Sprintf("queue %q no longer gets what Tailrace publishes to the topic; bind it to exchange %[1]q", sub.Topic)}
+	}
+	return warnings, nil
 }
 
 // bindToTopic subscribes the queue to everything that its topic's exchange

@@ -114,6 +114,18 @@ func fromConsumed(delivery *amqp.Delivery) deadletter.Envelope {
 	return fromDelivery(delivery, strings.HasSuffix(delivery.Exchange, hubSuffix))
 }
 
+// fromParked converts a delivery from a parking queue. It is a copy of ours if it
+// came through a hub, died after doing so, or was renewed through the default exchange.
+func fromParked(delivery *amqp.Delivery) deadletter.Envelope {
+	exchange := delivery.Exchange
+	if deaths, _ := delivery.Headers["x-death"].([]any); len(deaths) > 0 && exchange != "" && !strings.HasSuffix(exchange, hubSuffix) {
+		latest, _ := deaths[0].(amqp.Table)
+		exchange, _ = latest["exchange"].(string)
+		return fromDelivery(delivery, strings.HasSuffix(exchange, hubSuffix))
+	}
+	return fromDelivery(delivery, exchange == "" || strings.HasSuffix(exchange, hubSuffix))
+}
+
 func fromDelivery(d *amqp.Delivery, restoreOriginal bool) deadletter.Envelope {
 	message := deadletter.Envelope{
 		Payload: d.Body,

@@ -62,7 +62,6 @@ func Open(ctx context.Context, path string) (*brokers.Broker, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	db.SetMaxIdleConns(0) // A connection that failed is not to be had back.
 	return open(ctx, name, db.Close, func(ctx context.Context, create bool) (*sql.Conn, error) {
 		if _, err := os.Stat(path); !create && errors.Is(err, fs.ErrNotExist) {
 			return nil, sqlqueue.ErrNoDatabase
@@ -117,7 +116,8 @@ func connect(ctx context.Context, db *sql.DB, create bool) (*sql.Conn, error) {
 		settings += `PRAGMA journal_mode = WAL;`
 	}
 	if _, err := conn.ExecContext(ctx, settings); err != nil {
-		return nil, errors.Join(err, conn.Close())
+		sqlqueue.Discard(conn)
+		return nil, err
 	}
 	return conn, nil
 }

@@ -149,7 +149,9 @@ func TestCallersPool(t *testing.T) {
 	s.Stop()
 	rig.Must(t, broker.Close())
 
-	var left int
+	var left, busyTimeout int
+	rig.Must(t, db.QueryRowContext(t.Context(), `PRAGMA busy_timeout`).Scan(&busyTimeout))
+	rig.Equal(t, "the pool's own setting", busyTimeout, 60000)
 	rig.Must(t, db.QueryRowContext(t.Context(),
 		`SELECT (SELECT count(*) FROM tailrace_messages) + (SELECT count(*) FROM tailrace_bodies) + (SELECT count(*) FROM tailrace_leases)`).Scan(&left))
 	rig.Equal(t, "rows left behind", left, 0)

@@ -54,14 +54,18 @@ func Main() int {
 
 	a := &app{out: bufio.NewWriter(os.Stdout), status: os.Stderr}
 	command, err := a.rootCommand().ExecuteContextC(ctx)
-	err = cmp.Or(err, a.out.Flush())
+	outputErr := a.out.Flush()
+	if errors.Is(outputErr, syscall.EPIPE) && (err == nil || errors.Is(err, outputErr)) { // as with | head
+		err, outputErr = nil, nil
+	}
+	err = cmp.Or(err, outputErr)
 	if a.broker != nil {
 		_ = a.broker.Close() // Everything was confirmed before.
 	}
 
 	status, text := exitFailure, fmt.Sprint(err)
 	switch _, misused := errors.AsType[usageError](err); {
-	case err == nil || errors.Is(err, syscall.EPIPE):
+	case err == nil:
 		return 0
 	case misused || !a.running:
 		status, text = exitUsage, fmt.Sprintf("%v (see '%s --help')", err, command.CommandPath())

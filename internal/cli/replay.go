@@ -151,7 +151,7 @@ func printGroups(out io.Writer, report triage.Report, replayed, left string) {
 		case triage.ReplayedOften:
 			fmt.Fprintf(out, "%s %s: already replayed three times; pass --force\n", left, letters)
 		case triage.NoTarget:
-			fmt.Fprintf(out, "%s %s: no queue to go back to; pass --to QUEUE\n", left, letters)
+			fmt.Fprintf(out, "%s %s: its origin is %s; pass --to QUEUE\n", left, letters, target)
 		case triage.NotStored:
 			fmt.Fprintf(out, "%s %s: %s did not store them\n", left, letters, target)
 		}

@@ -18,6 +18,8 @@ type window struct {
 	maxMessages, maxBytes int
 	size                  int
 	meanBytes             int
+	// roomy counts the messages in a row for which the window could have been twice as large.
+	roomy, patience int
 }
 
 // Window returns the most deliveries that may be unsettled.
@@ -41,8 +43,15 @@ func (w *window) observe(payloadBytes int) {
 	}
 	w.meanBytes = max(1, w.meanBytes+(payloadBytes-w.meanBytes)/smoothing)
 	fits := max(1, w.maxBytes/w.meanBytes)
-	// A resize costs round trips, so only a large difference earns one.
-	if fits <= w.size/2 || fits >= w.size*2 {
-		w.size = min(fits, w.maxMessages)
+	if fits < w.size*2 || w.size == w.maxMessages {
+		w.roomy = 0
+	} else {
+		w.roomy++
 	}
+	// It shrinks at once, and grows only after small messages have lasted. By then the
+	// prefetch of the last resize is used up, so that prefetches cannot pile up.
+	if fits <= w.size/2 || w.roomy > w.patience {
+		w.size, w.roomy = min(fits, w.maxMessages), 0
+	}
+	w.patience = 2 * w.maxMessages
 }

@@ -59,13 +59,23 @@ func escape(s, keep string) string {
 var (
 	// Greedy up to the last @, because people paste passwords unescaped.
 	urlPassword   = regexp.MustCompile(`(://[^\s:/@]*:)\S*@`)
+	portAndPath   = regexp.MustCompile(`^://[^:]*:[0-9]+[/?]`)
+	mysqlPassword = regexp.MustCompile(`([^\s:]:)\S*(@(?:tcp|unix)\()`)
 	namedPassword = regexp.MustCompile(`(?i)((?:password|passwd|pwd|secret|token)"?\s*=\s*|"password"\s*:\s*)("[^"]*"|'[^']*'|[^\s&;,]+)`)
 )
 
 // WithoutPasswords masks the passwords of URLs and connection strings in s.
 func WithoutPasswords(s string) string {
 	if strings.Contains(s, "://") {
-		s = urlPassword.ReplaceAllString(s, "${1}xxxxx@")
+		s = urlPassword.ReplaceAllStringFunc(s, func(match string) string {
+			if portAndPath.MatchString(match) { // The @ is in the path.
+				return match
+			}
+			return urlPassword.ReplaceAllString(match, "${1}xxxxx@")
+		})
+	}
+	if strings.Contains(s, "@") {
+		s = mysqlPassword.ReplaceAllString(s, "${1}xxxxx${2}")
 	}
 	if strings.ContainsAny(s, `="`) {
 		s = namedPassword.ReplaceAllString(s, "${1}xxxxx")

@@ -38,6 +38,8 @@ func TestWithoutPasswords(t *testing.T) {
 	for text, want := range map[string]string{
 		"dial postgres://app:s3cret@db/x failed":   "dial postgres://app:xxxxx@db/x failed",
 		"amqp://app:p@ss/w#rd@host":                "amqp://app:xxxxx@host",
+		"open app:s3cret@tcp(db:3306)/shop":        "open app:xxxxx@tcp(db:3306)/shop",
+		"http://users:8080/bob@example.com":        "http://users:8080/bob@example.com",
 		"redis://:s3cret@host":                     "redis://:xxxxx@host",
 		"host=db password='a b' user=app":          "host=db password=xxxxx user=app",
 		"GET /x?access_token=abc&y=1":              "GET /x?access_token=xxxxx&y=1",

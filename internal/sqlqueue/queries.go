@@ -52,11 +52,13 @@ func (s *session) kindOf(queue string) (kind queueKind, err error) {
 	return kind, err
 }
 
+// ensureQueue creates a queue. One that a route both parks in and consumes is a parking queue.
 func (s *session) ensureQueue(name string, kind queueKind) (actual queueKind, err error) {
-	if actual, err = s.kindOf(name); err != nil || actual != noQueue {
+	if actual, err = s.kindOf(name); err != nil || actual == kind || actual == parkingQueue {
 		return actual, err
 	}
-	return kind, s.exec(`INSERT INTO tailrace_queues (name, kind) VALUES ($1, $2) ON CONFLICT DO NOTHING`, name, string(kind))
+	const upsert = `INSERT INTO tailrace_queues (name, kind) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET kind = excluded.kind`
+	return kind, s.exec(upsert, name, string(kind))
 }
 
 func (s *session) declare(sub driver.Subscription) error {
@@ -79,11 +81,12 @@ type target struct {
 func (s *session) targets(to driver.Destination) (targets []target, err error) {
 	add := func(queue string, kind queueKind) {
 		switch {
+		case kind == noQueue:
+		case to.Delay > 0: // The clock and the delay both round down.
+			targets = append(targets, target{queue, s.now + to.Delay.Milliseconds() + 2})
 		case kind == parkingQueue:
 			targets = append(targets, target{queue, 0})
-		case kind == workQueue && to.Delay > 0: // The clock and the delay both round down.
-			targets = append(targets, target{queue, s.now + to.Delay.Milliseconds() + 2})
-		case kind == workQueue:
+		default:
 			targets = append(targets, target{queue, s.now})
 		}
 	}

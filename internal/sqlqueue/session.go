@@ -3,6 +3,7 @@ package sqlqueue
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"fmt"
 )
@@ -148,5 +149,10 @@ func (s *session) close() {
 	for _, statement := range s.statements {
 		_ = statement.Close() // Nothing is pending on it.
 	}
-	_ = s.conn.Close()
+	Discard(s.conn)
+}
+
+// Discard closes a connection for good. Back in a caller's pool, it would keep the driver's settings.
+func Discard(conn *sql.Conn) {
+	_ = conn.Raw(func(any) error { return driver.ErrBadConn }) // That is the request, and also the answer.
 }

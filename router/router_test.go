@@ -44,6 +44,8 @@ func TestHandleRefusesInvalidRoutes(t *testing.T) {
 		"Concurrency is -1":           {Topic: "t", Concurrency: -1},
 		"Window.Messages is 3":        {Topic: "t", Window: router.Window{Messages: 3}},
 		"Window.Bytes":                {Topic: "t", Window: router.Window{Bytes: -1}},
+		"RateLimit":                   {Topic: "t", RateLimit: -1},
+		"Guard.After":                 {Topic: "t", Guard: router.OutageGuard{After: -1}},
 		"Timeout":                     {Topic: "t", Timeout: -1},
 		"Retry.MaxAttempts":           {Topic: "t", Retry: middleware.RetryPolicy{MaxAttempts: -1}},
 		"Limits.MaxLength":            {Topic: "t", Limits: brokers.Limits{MaxLength: -1}},

@@ -14,6 +14,7 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
+	"github.com/tailrace-go/tailrace/router"
 )
 
 var nothingLoops = []testCase{
@@ -50,21 +51,22 @@ var nothingLoops = []testCase{
 		e.declare(t)
 		e.publish(t, "m")
 		policy := middleware.RetryPolicy{MaxAttempts: 4, Waits: []time.Duration{2 * time.Second}, NoJitter: true}
-		var calls []int
+		var calls []string
 		for parked := false; !parked; {
-			service := e.startChild(t, childSpec{Retry: policy})
-			event := service.next(t)
-			for ; event.Kind == "call"; event = service.next(t) {
-				calls = append(calls, event.Attempt)
+			events := newEvents()
+			service := e.startService(t, serviceSpec{Handler: fails, Retry: policy}, events)
+			did := rig.Receive(t, "a call", events)
+			for ; did.kind == "call"; did = rig.Receive(t, "a retry or a letter", events) {
+				calls = append(calls, did.detail)
 			}
-			service.kill()
-			if parked = event.Kind == "parked"; len(calls) > 20 {
+			service.Kill()
+			if parked = did.kind == "parked"; len(calls) > 20 {
 				t.Fatalf("it loops: %v", calls)
 			}
 		}
 		// A kill between a confirm and its acknowledgement repeats an attempt, under the same cap.
 		slices.Sort(calls)
-		rig.Equal(t, "attempts", slices.Compact(calls), []int{1, 2, 3, 4})
+		rig.Equal(t, "attempts", slices.Compact(calls), []string{"1", "2", "3", "4"})
 		rig.Equal(t, "the letter's attempts", rig.Letters(t, e.broker, e.dlq)[0].Attempts, 4)
 	}},
 
@@ -81,9 +83,11 @@ var nothingLoops = []testCase{
 		e.publish(t, append(rig.IDs("m", 10), "healthy")...)
 		s.AwaitHandled(1)
 		s.AwaitLog("cannot park", 30)
+		rig.Equal(t, "state", s.Router.Health().Routes[0].State, router.CannotPark)
 		refuse.Store(false)
 		rig.Equal(t, "calls", len(s.AwaitParked(10).Calls), 11)
 		rig.Equal(t, "parked", messageIDs(rig.Letters(t, e.broker, e.dlq)), rig.IDs("m", 10))
+		rig.Equal(t, "healthy again", s.Router.Health().OK, true)
 	}},
 
 	{"NothingLoops/AnyFailureCanBeParked", func(t *testing.T, e *env) {

@@ -71,11 +71,12 @@ var nothingIsLost = []testCase{
 		e.declare(t)
 		ids := rig.IDs("m", 5)
 		e.publish(t, ids...)
-		victim := e.startChild(t, childSpec{Hang: true, Retry: rig.Quick})
+		events := newEvents()
+		victim := e.startService(t, serviceSpec{Handler: hangs, Retry: rig.Quick}, events)
 		for range ids {
-			victim.next(t)
+			rig.Receive(t, "a call", events)
 		}
-		victim.kill()
+		victim.Kill()
 		record := rig.Start(t, e.broker, e.route(), rig.Succeed).AwaitHandled(5)
 		rig.Equal(t, "handled", record.HandledIDs(), ids)
 		rig.Equal(t, "attempts", record.Attempts(ids[0]), []int{1})

@@ -52,6 +52,28 @@ var shutdownIsNotFailure = []testCase{
 		}
 	}},
 
+	{"ShutdownIsNotFailure/PauseGivesTheBacklogBack", func(t *testing.T, e *env) {
+		route, finish := e.route(), make(chan struct{})
+		route.Concurrency = 4
+		s := rig.Start(t, e.broker, route, func(*message.Message) error {
+			<-finish
+			return nil
+		})
+		ids := rig.IDs("m", 30)
+		e.publish(t, ids...)
+		s.AwaitCalls(4)
+		rig.Must(t, s.Router.Pause(e.topic))
+		e.awaitStats(t, brokers.Stats{Ready: 26})
+		close(finish)
+		s.AwaitHandled(4)
+		e.publish(t, "sent meanwhile")
+		e.awaitStats(t, brokers.Stats{Ready: 27})
+		rig.Equal(t, "calls while paused", len(s.Record().Calls), 4)
+
+		rig.Must(t, s.Router.Resume(e.topic))
+		rig.Equal(t, "handled", s.AwaitHandled(31).HandledIDs(), append(ids, "sent meanwhile"))
+	}},
+
 	{"ShutdownIsNotFailure/WaitingRetrySurvives", func(t *testing.T, e *env) {
 		route := e.route()
 		route.Retry = middleware.RetryPolicy{MaxAttempts: 1000, Waits: []time.Duration{time.Second}, NoJitter: true}

@@ -68,6 +68,27 @@ var waitingBlocksNobody = []testCase{
 		}
 	}},
 
+	{"WaitingBlocksNobody/OutageSpendsFewAttempts", func(t *testing.T, e *env) {
+		route := e.route()
+		route.Retry = middleware.RetryPolicy{MaxAttempts: 1000, Waits: []time.Duration{100 * time.Millisecond}, NoJitter: true}
+		route.Guard = router.OutageGuard{After: 400 * time.Millisecond, ProbeInterval: 50 * time.Millisecond}
+		var recovered atomic.Bool
+		s := rig.Start(t, e.broker, route, func(*message.Message) error {
+			if recovered.Load() {
+				return nil
+			}
+			return errDown
+		})
+		e.publish(t, rig.IDs("early", 10)...)
+		s.AwaitLog("slowing to probes", 1)
+		e.publish(t, rig.IDs("late", 5)...)
+		// They get their turn, though ten retries keep coming back ahead of them.
+		s.Await("the last message to be a probe", func(r rig.Record) bool { return len(r.Attempts("late-000004")) > 0 })
+		rig.Equal(t, "guard", s.Router.Health().Routes[0].Guard, router.GuardProbing)
+		recovered.Store(true)
+		rig.Equal(t, "handled", s.AwaitHandled(15).HandledIDs(), append(rig.IDs("early", 10), rig.IDs("late", 5)...))
+	}},
+
 	{"WaitingBlocksNobody/WindowHoldsWithMixedSizes", func(t *testing.T, e *env) {
 		const backlog, handled, window = 1200, 400, 128
 		e.declare(t)

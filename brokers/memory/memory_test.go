@@ -25,6 +25,9 @@ func harness() brokertest.Harness {
 		Skip: map[string]string{
 			"NothingIsLost/ConsumerIsKilledHoldingMessages": oneProcess,
 			"NothingLoops/CountSurvivesKills":               oneProcess,
+			"NothingLoops/KillerIsParkedWithOneReplica":     oneProcess,
+			"NothingLoops/KillerIsParkedWithThreeReplicas":  oneProcess,
+			"NothingLoops/OrdinaryKillsParkNothing":         oneProcess,
 			"NothingIsLost/ParkingQueueIsDeleted":           noDeletion,
 			"NothingIsLost/WorkQueueIsDeleted":              noDeletion,
 			"NothingLoops/LongHandlerRunsOnce":              "there is no lease that could lapse",

@@ -3,6 +3,7 @@ package rig
 import (
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"testing"
 )
@@ -24,8 +25,8 @@ type pair struct {
 	close   func()
 }
 
-// NewProxy forwards to upstream until the test ends.
-func NewProxy(tb testing.TB, upstream string) *Proxy {
+// NewProxy forwards until the test ends, to the upstreams in turn, passing over those that are down.
+func NewProxy(tb testing.TB, upstreams ...string) *Proxy {
 	tb.Helper()
 	listener, err := new(net.ListenConfig).Listen(tb.Context(), "tcp", "127.0.0.1:0")
 	Must(tb, err)
@@ -38,11 +39,8 @@ func NewProxy(tb testing.TB, upstream string) *Proxy {
 			if err != nil {
 				return
 			}
-			if server, err := net.Dial("tcp", upstream); err == nil { //nolint:noctx // Loopback answers at once.
-				p.forward(client, server)
-			} else {
-				_ = client.Close()
-			}
+			p.connect(client, upstreams)
+			upstreams = slices.Concat(upstreams[1:], upstreams[:1])
 		}
 	}()
 	tb.Cleanup(func() {
@@ -51,6 +49,16 @@ func NewProxy(tb testing.TB, upstream string) *Proxy {
 		p.Cut()
 	})
 	return p
+}
+
+func (p *Proxy) connect(client net.Conn, upstreams []string) {
+	for _, upstream := range upstreams {
+		if server, err := net.Dial("tcp", upstream); err == nil { //nolint:noctx // Loopback answers at once.
+			p.forward(client, server)
+			return
+		}
+	}
+	_ = client.Close()
 }
 
 func (p *Proxy) forward(client, server net.Conn) {

@@ -2,7 +2,7 @@ LINTER_VERSION := v2.15.0
 CACHE := $(or $(TAILRACE_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tailrace)
 LINTER := $(CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 
-.PHONY: help test lint bench
+.PHONY: help test lint chaos fuzz bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-7s %s\n", $$1, $$2 }' Makefile
@@ -13,6 +13,12 @@ test: ## Run every test with -race, on both versions of RabbitMQ; ARGS go to go 
 lint: $(LINTER) ## Run go vet and golangci-lint on all code
 	go vet ./... && $(LINTER) run
 	cd bench && go vet ./... && $(LINTER) run
+
+chaos: ## Run 100,000 messages and 50 faults on every durable broker; ARGS as in ARGS='-seed 7 -run SQLite'
+	scripts/with-brokers -- go test -count=1 -v -timeout 60m ./internal/chaos -messages 100000 -faults 50 $(ARGS)
+
+fuzz: ## Fuzz the header readers; ARGS as in ARGS='-fuzztime 10m'
+	go test ./deadletter -run '^$$' -fuzz FuzzReaders -fuzztime 10s $(ARGS)
 
 bench: ## Time Tailrace beside its peers; ARGS go to the program, as in ARGS='-only clean'
 	cd bench && ../scripts/with-brokers rabbitmq -- \

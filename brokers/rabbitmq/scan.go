@@ -46,8 +46,9 @@ type scan struct {
 	channel *amqp.Channel
 	acker   *acker
 	pages   int
-	kept    int
-	locked  bool
+	// kept is the depth that the queue will have once everything is back.
+	kept   int
+	locked bool
 }
 
 func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
@@ -76,6 +77,7 @@ func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 	s := &scan{rabbit: r, admin: &admin{conn: conn}, queue: queue}
 	defer s.finish()
 	remaining, err := s.prepare(ctx)
+	s.kept = remaining
 	for size := firstPage; err == nil && remaining > 0; {
 		var page []amqp.Delivery
 		if page, err = s.take(min(size, remaining)); len(page) == 0 {
@@ -247,6 +249,7 @@ func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.
 	if mode == driver.Take {
 		for _, i := range remove {
 			removed[i] = true
+			s.kept--
 			s.acker.Ack(page[i].DeliveryTag)
 		}
 	}
@@ -257,7 +260,6 @@ func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.
 		if removed[i] {
 			continue
 		}
-		s.kept++
 		if count, _ := page[i].Headers[headerDeliveryCount].(int64); s.renewVia != nil && count >= s.renewFrom {
 			message := fromParked(&page[i]) // The visitor may have changed its own.
 			copied := toCopy(&message, s.rabbit.maxHeaderBytes()-readerReserve, copyOptions{persist: s.persist, toBack: true})

@@ -162,7 +162,7 @@ func readOwn(headers Headers) (letter Letter, found bool) {
 			Stack:   headers.Text(headerErrorStack),
 		},
 	}
-	letter.Origin.Queue = headers.Text(headerSubscription)
+	letter.Origin.Queue, letter.Origin.TopicOnly = headers.Text(headerSubscription), false
 	letter.History = slices.DeleteFunc(letter.History, func(e Event) bool {
 		return !printable(e.At) || !printable(e.RetryAt)
 	})

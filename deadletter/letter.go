@@ -1,8 +1,9 @@
 // Package deadletter describes every dead letter in one model, whoever wrote it.
 //
 // [Read] turns a parked message into a [Letter]. It understands Tailrace's own
-// headers and RabbitMQ's x-death, and never fails: what has no evidence is left
-// at its zero value, which means unknown.
+// headers, RabbitMQ's x-death and the dialects of other frameworks, to which
+// [Register] adds. It never fails: what has no evidence is left at its zero
+// value, which means unknown.
 package deadletter
 
 import (
@@ -40,6 +41,9 @@ type Letter struct {
 	RetryAt time.Time `json:"retry_at,omitzero"`
 	// History is newest first. It keeps the latest 20 events.
 	History []Event `json:"history,omitempty"`
+	// FailureHeaders are another framework's failure headers and counters, as it
+	// wrote them, damaged or not. A replay leaves them behind.
+	FailureHeaders Headers `json:"failure_headers,omitempty"`
 	// Message is what the producer sent, without anyone's failure headers.
 	Message Envelope `json:"message"`
 }
@@ -63,13 +67,25 @@ const (
 	DialectTailrace Dialect = "tailrace"
 	DialectRabbitMQ Dialect = "rabbitmq"
 	DialectUnknown  Dialect = "unknown"
+
+	DialectWatermill         Dialect = "watermill"
+	DialectSpringKafka       Dialect = "spring-kafka"
+	DialectSpringAMQP        Dialect = "spring-amqp"
+	DialectSpringCloudStream Dialect = "spring-cloud-stream"
+	DialectKafkaConnect      Dialect = "kafka-connect"
+	DialectKafkaStreams      Dialect = "kafka-streams"
+	DialectMassTransit       Dialect = "masstransit"
+	DialectNServiceBus       Dialect = "nservicebus"
 )
 
 // Origin is where a message failed.
 type Origin struct {
 	Queue string `json:"queue"`
 	// Inferred is set when Queue is a guess from the parking queue's name.
-	Inferred    bool     `json:"inferred,omitempty"`
+	Inferred bool `json:"inferred,omitempty"`
+	// TopicOnly is set when Queue names a topic or an exchange, as nothing narrower
+	// is known. A replay there reaches every subscriber.
+	TopicOnly   bool     `json:"topic_only,omitempty"`
 	Broker      string   `json:"broker,omitempty"`
 	Topic       string   `json:"topic,omitempty"`
 	Group       string   `json:"group,omitempty"`
@@ -77,6 +93,9 @@ type Origin struct {
 	RoutingKeys []string `json:"routing_keys,omitempty"`
 	Handler     string   `json:"handler,omitempty"`
 	Host        string   `json:"host,omitempty"`
+	// Partition and Offset locate the record that failed. Nil means unknown.
+	Partition *int32 `json:"partition,omitempty"`
+	Offset    *int64 `json:"offset,omitempty"`
 }
 
 // Error is the last error that a handler returned.
@@ -125,7 +144,7 @@ type EventKind string
 // The kinds of event.
 const (
 	EventAttempt EventKind = "attempt" // a handler failed
-	EventDeath   EventKind = "death"   // the broker dead-lettered it
+	EventDeath   EventKind = "death"   // the broker, or another framework, dead-lettered it
 	EventReplay  EventKind = "replay"  // an operator sent it back
 )
 

@@ -11,17 +11,24 @@ import (
 func Read(message Envelope, parkedIn string) Letter {
 	letter, own := readOwn(message.Headers)
 	deaths := readDeaths(message.Headers)
+	foreign := findForeign(&message, parkedIn)
 	if own {
 		deaths = withoutRetrySlots(deaths, letter.Origin.Queue)
+		if len(foreign) > 0 && !foreign[0].follows(&letter, deaths) {
+			foreign = nil
+		}
 		// Counters that a consumer copied into its output describe another message.
-		if _, diedThere := deathIn(deaths, letter.Origin.Queue); letter.Reason == "" && len(deaths) > 0 && !diedThere {
+		if _, diedThere := deathIn(deaths, letter.Origin.Queue); letter.Reason == "" && len(deaths) > 0 && !diedThere && len(foreign) == 0 {
 			letter = Letter{}
 		}
 	}
 	letter.setMessage(message)
 	letter.RetryAt = time.Time{}
+	if len(foreign) > 0 {
+		deaths = letter.foldForeign(&message, foreign, deaths, parkedIn)
+	}
 
-	parkedFor, conventional := strings.CutSuffix(parkedIn, ".dlq")
+	parkedFor, conventional := originByName(parkedIn)
 	switch {
 	case len(deaths) > 0:
 		letter.foldDeaths(deaths, originalDeath(deaths, message.Headers, parkedFor))
@@ -71,7 +78,7 @@ func Resume(message Envelope, subscription string) Letter {
 func (l *Letter) Replayed(at time.Time) Letter {
 	replayed := *l
 	replayed.ID, replayed.Reason, replayed.Attempts, replayed.RetryAt = "", "", 0, time.Time{}
-	replayed.Error.Stack = ""
+	replayed.Error.Stack, replayed.FailureHeaders = "", nil
 	replayed.Origin.Inferred = false
 	replayed.Replays++
 	replayed.Traceparent = ""

@@ -3,6 +3,7 @@ package triage
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -28,15 +29,31 @@ type ReplayOptions struct {
 	Filter
 	// To names a queue to send them to, in place of the one where each failed.
 	To string
+	// ToTopic names a topic or an exchange to send them to, and so to all its subscribers. It excludes To.
+	ToTopic string
+	// FanOut consents to replaying letters whose origin is only a topic or an
+	// exchange. Subscribers that have processed them get them again.
+	FanOut bool
 	// Force also takes letters that were already replayed three times.
 	Force bool
 }
 
-// Replay sends letters back to the subscription where they failed, and to no
-// other, with a full set of attempts. It takes the letters that are parked at
-// its start, and removes each only after the broker has confirmed its copy, so
-// it can be interrupted and run again. The report is valid even with an error.
+func (o *ReplayOptions) validate() error {
+	if o.To != "" && o.ToTopic != "" {
+		return errors.New("To and ToTopic are both set; a replay has one target")
+	}
+	return nil
+}
+
+// Replay sends letters back to the subscription where they failed, with a full
+// set of attempts, and to no other unless the options say so. It takes the
+// letters that are parked at its start, and removes each only after the broker
+// has confirmed its copy, so it can be interrupted and run again. The report is
+// valid even with an error.
 func Replay(ctx context.Context, broker *brokers.Broker, queue string, options ReplayOptions) (Report, error) {
+	if err := options.validate(); err != nil {
+		return Report{}, err
+	}
 	return newReplay(broker, queue, options).run(ctx)
 }
 
@@ -49,6 +66,9 @@ type Plan struct {
 
 // PlanReplay reads the queue, and changes nothing.
 func PlanReplay(ctx context.Context, broker *brokers.Broker, queue string, options ReplayOptions) (*Plan, error) {
+	if err := options.validate(); err != nil {
+		return nil, err
+	}
 	survey, planned := newReplay(broker, queue, options), map[string]bool{}
 	for letter, err := range Scan(ctx, broker, queue, options.Filter) {
 		if err != nil {
@@ -78,13 +98,13 @@ type replay struct {
 	tally     tally
 	unseenIDs map[string]bool
 	// failures holds each target's first error. Nothing more is sent to those.
-	failures map[string]error
+	failures map[target]error
 }
 
 func newReplay(broker *brokers.Broker, queue string, options ReplayOptions) *replay {
 	r := &replay{
 		driver: broker.Driver(), telemetry: telemetry.ForPublisher(broker.String()), queue: queue, options: options, matches: options.matcher(),
-		tally: tally{}, unseenIDs: map[string]bool{}, failures: map[string]error{},
+		tally: tally{}, unseenIDs: map[string]bool{}, failures: map[target]error{},
 	}
 	for _, id := range options.IDs {
 		r.unseenIDs[id] = true
@@ -98,10 +118,9 @@ func (r *replay) report() Report { return r.tally.report(slices.Sorted(maps.Keys
 func (r *replay) judge(letter *deadletter.Letter) Group {
 	delete(r.unseenIDs, letter.ID)
 	delete(r.unseenIDs, letter.MessageID)
-	group := Group{
-		Reason:   letter.Reason,
-		Target:   cmp.Or(r.options.To, letter.Origin.Queue),
-		Inferred: r.options.To == "" && letter.Origin.Inferred,
+	group := Group{Reason: letter.Reason, Target: letter.Origin.Queue, FanOut: letter.Origin.TopicOnly, Inferred: letter.Origin.Inferred}
+	if chosen := cmp.Or(r.options.To, r.options.ToTopic); chosen != "" {
+		group = Group{Reason: letter.Reason, Target: chosen, FanOut: r.options.ToTopic != ""}
 	}
 	named := len(r.options.IDs)+len(r.options.Reasons) > 0
 	switch {
@@ -109,9 +128,11 @@ func (r *replay) judge(letter *deadletter.Letter) Group {
 		group.LeftBecause = NeedsDecision
 	case group.Target == "" || group.Inferred || group.Target == r.queue:
 		group.LeftBecause = NoTarget
+	case group.FanOut && !r.options.FanOut && r.options.ToTopic == "":
+		group.LeftBecause = NeedsConsent
 	case letter.Replays >= replayLimit && !r.options.Force:
 		group.LeftBecause = ReplayedOften
-	case r.failures[group.Target] != nil:
+	case r.failures[group.target()] != nil:
 		group.LeftBecause = NotStored
 	}
 	return group
@@ -126,13 +147,13 @@ func (r *replay) run(ctx context.Context) (Report, error) {
 		return r.sendPage(pageCtx, page), ctx.Err()
 	})
 	if len(r.failures) > 0 && err == nil {
-		target := slices.Min(slices.Collect(maps.Keys(r.failures)))
-		err = fmt.Errorf("letters for %q stay parked: %w", target, r.failures[target])
+		first := slices.MinFunc(slices.Collect(maps.Keys(r.failures)), target.compare)
+		err = fmt.Errorf("letters for %q stay parked: %w", first.name, r.failures[first])
 	}
 	return r.report(), err
 }
 
-// shipment is the part of a page that goes to one queue.
+// shipment is the part of a page that goes to one target.
 type shipment struct {
 	copies  []deadletter.Envelope
 	indexes []int
@@ -141,7 +162,7 @@ type shipment struct {
 }
 
 func (r *replay) sendPage(ctx context.Context, page []deadletter.Envelope) (stored []int) {
-	shipments := map[string]*shipment{}
+	shipments := map[target]*shipment{}
 	for i, message := range page {
 		letter := deadletter.Read(message, r.queue)
 		if !r.matches(&letter) || r.planned != nil && !r.planned[letter.ID] || r.sentAlready(&letter) {
@@ -152,19 +173,21 @@ func (r *replay) sendPage(ctx context.Context, page []deadletter.Envelope) (stor
 			r.tally[group]++
 			continue
 		}
-		if shipments[group.Target] == nil {
-			shipments[group.Target] = &shipment{}
+		to := group.target()
+		if shipments[to] == nil {
+			shipments[to] = &shipment{}
 		}
-		letter.Origin.Queue = group.Target
+		letter.Origin.Queue = to.name
 		replayed := letter.Replayed(r.started)
 		span := r.telemetry.BeginReplay(ctx, &replayed)
-		copied, _ := intake.Encode(r.driver, destination(group.Target), &replayed)
-		s := shipments[group.Target]
+		to.address(&replayed)
+		copied, _ := intake.Encode(r.driver, to.destination(), &replayed)
+		s := shipments[to]
 		s.copies, s.indexes, s.groups = append(s.copies, copied), append(s.indexes, i), append(s.groups, group)
 		s.spans = append(s.spans, span)
 	}
-	for target, s := range shipments {
-		errs := r.driver.Send(ctx, destination(target), s.copies)
+	for to, s := range shipments {
+		errs := r.driver.Send(ctx, to.destination(), s.copies)
 		for i, group := range s.groups {
 			var err error
 			if errs != nil {
@@ -173,7 +196,7 @@ func (r *replay) sendPage(ctx context.Context, page []deadletter.Envelope) (stor
 			if s.spans[i].End(err); err == nil {
 				stored = append(stored, s.indexes[i])
 			} else {
-				group.LeftBecause, r.failures[target] = NotStored, cmp.Or(r.failures[target], err)
+				group.LeftBecause, r.failures[to] = NotStored, cmp.Or(r.failures[to], err)
 			}
 			r.tally[group]++
 		}
@@ -188,8 +211,4 @@ func (r *replay) sentAlready(letter *deadletter.Letter) bool {
 	return slices.ContainsFunc(letter.History, func(event deadletter.Event) bool {
 		return event.Kind == deadletter.EventReplay && event.At.Equal(r.started) && !event.At.Equal(letter.LastFailedAt)
 	})
-}
-
-func destination(queue string) driver.Destination {
-	return driver.Destination{Kind: driver.ToQueue, Subscription: driver.Subscription{Queue: queue}}
 }

@@ -23,12 +23,16 @@ type Group struct {
 	Reason deadletter.Reason `json:"reason"`
 	// Target is the queue that they go to, or would have.
 	Target string `json:"target"`
+	// FanOut is set when Target is a topic or an exchange, so that every subscriber gets them.
+	FanOut bool `json:"fan_out,omitempty"`
 	// Inferred is set when Target is a guess from the parking queue's name.
 	Inferred bool `json:"inferred,omitempty"`
 	// LeftBecause is empty for letters that are replayed.
 	LeftBecause Obstacle `json:"left_because,omitempty"`
 	Count       int      `json:"count"`
 }
+
+func (g Group) target() target { return target{g.Target, g.FanOut} }
 
 // Obstacle is why a replay leaves a letter parked.
 type Obstacle string
@@ -38,6 +42,7 @@ const (
 	NeedsDecision Obstacle = "needs_decision" // its reason is not one that a replay takes unasked
 	ReplayedOften Obstacle = "replayed_often" // it has come back three times; see Force
 	NoTarget      Obstacle = "no_target"      // its origin is unknown, or only inferred; see To
+	NeedsConsent  Obstacle = "needs_consent"  // its origin is a whole topic; see FanOut
 	NotStored     Obstacle = "not_stored"     // the target did not confirm its copy
 )
 
@@ -55,7 +60,7 @@ func (t tally) report(unknownIDs []string) Report {
 		}
 	}
 	slices.SortFunc(report.Groups, func(a, b Group) int {
-		return cmp.Or(cmp.Compare(a.LeftBecause, b.LeftBecause), cmp.Compare(a.Target, b.Target), cmp.Compare(a.Reason, b.Reason))
+		return cmp.Or(cmp.Compare(a.LeftBecause, b.LeftBecause), a.target().compare(b.target()), cmp.Compare(a.Reason, b.Reason))
 	})
 	return report
 }

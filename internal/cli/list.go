@@ -82,11 +82,23 @@ func printRow(table *tabwriter.Writer, letter *deadletter.Letter, row uint) erro
 	}
 	fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n",
 		letter.ID, letter.Reason, formatAttempts(letter.Attempts), formatTime(letter.LastFailedAt, time.RFC3339),
-		formatQueue(safetext.Fit(letter.Origin.Queue, 80), letter.Origin.Inferred), cell(letter.MessageID, 36), cell(letter.Error.Message, 80))
+		formatOrigin(&letter.Origin), cell(letter.MessageID, 36), cell(letter.Error.Message, 80))
 	if row%tableRows == tableRows-1 {
 		return table.Flush()
 	}
 	return nil
+}
+
+// formatOrigin adds a record's place as Kafka's tools write it: orders[0]@42.
+func formatOrigin(origin *deadletter.Origin) string {
+	text := formatQueue(safetext.Fit(origin.Queue, 80), origin.Inferred)
+	if origin.Partition != nil {
+		text += fmt.Sprintf("[%d]", *origin.Partition)
+	}
+	if origin.Offset != nil {
+		text += fmt.Sprintf("@%d", *origin.Offset)
+	}
+	return text
 }
 
 func summarize(counts map[deadletter.Reason]int, limited bool) string {

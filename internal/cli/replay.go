@@ -32,9 +32,13 @@ func (a *app) replayCommand() *cobra.Command {
 
 Name letters by id, by message id or by --reason. With none of those, it takes
 maxlen and exhausted. It shows its plan and asks, unless --yes. A letter is
-removed only after its copy is confirmed, so it is safe to interrupt.`,
+removed only after its copy is confirmed, so it is safe to interrupt.
+
+Many frameworks record only the topic or exchange that a letter came from. A
+replay there reaches every group, so with --yes it also needs --fan-out.`,
 		Example: `  tailrace replay orders.dlq --reason exhausted
-  tailrace replay orders.dlq 3fa85f6457174562 --yes`,
+  tailrace replay orders.dlq 3fa85f6457174562 --yes
+  tailrace replay orders-dlt --reason rejected --fan-out --yes`,
 		Args: positional(true, "QUEUE"),
 		RunE: func(command *cobra.Command, args []string) (err error) {
 			if flags.options.Reasons, err = reasons.parse(command); err != nil {
@@ -46,6 +50,10 @@ removed only after its copy is confirmed, so it is safe to interrupt.`,
 				return usagef("an ID is empty")
 			case changed("to") && flags.options.To == "":
 				return usagef("--to is empty")
+			case changed("to-topic") && flags.options.ToTopic == "":
+				return usagef("--to-topic is empty")
+			case changed("to") && changed("to-topic"):
+				return usagef("pass --to or --to-topic, not both")
 			}
 			return a.replay(command.Context(), args[0], flags)
 		},
@@ -53,6 +61,8 @@ removed only after its copy is confirmed, so it is safe to interrupt.`,
 	reasons.addTo(command)
 	command.Flags().StringArrayVar(&flags.options.IDs, "id", nil, "only the letter with this `ID` or message id; the same as an argument")
 	command.Flags().StringVar(&flags.options.To, "to", "", "send to this `QUEUE` instead of each letter's origin")
+	command.Flags().StringVar(&flags.options.ToTopic, "to-topic", "", "send to every group of this `TOPIC` or exchange instead")
+	command.Flags().BoolVar(&flags.options.FanOut, "fan-out", false, "also take letters whose origin is a whole topic or exchange, and so reach every group")
 	command.Flags().BoolVar(&flags.options.Force, "force", false, "also take letters that were already replayed three times")
 	command.Flags().BoolVarP(&flags.yes, "yes", "y", false, "do not ask")
 	command.Flags().BoolVar(&flags.dryRun, "dry-run", false, "only print the plan")
@@ -65,6 +75,9 @@ func (a *app) replay(ctx context.Context, queue string, flags replayFlags) error
 	}
 	if flags.yes && !flags.dryRun {
 		return a.conclude(triage.Replay(ctx, a.broker, queue, flags.options))
+	}
+	if !flags.yes { // The plan shows the fan-out, and the answer to it is the consent.
+		flags.options.FanOut = true
 	}
 	plan, err := triage.PlanReplay(ctx, a.broker, queue, flags.options)
 	if err != nil {
@@ -143,15 +156,21 @@ func printGroups(out io.Writer, report triage.Report, replayed, left string) {
 	for _, group := range report.Groups {
 		letters := fmt.Sprintf("%s (%s)", countLetters(group.Count), group.Reason)
 		target := formatQueue(group.Target, group.Inferred)
+		reach := ""
+		if group.FanOut {
+			target, reach = "topic "+target, ", which reaches every group"
+		}
 		switch group.LeftBecause {
 		case "":
-			fmt.Fprintf(out, "%s %s to %s\n", replayed, letters, target)
+			fmt.Fprintf(out, "%s %s to %s%s\n", replayed, letters, target, reach)
+		case triage.NeedsConsent:
+			fmt.Fprintf(out, "%s %s: its origin is %s%s; pass --fan-out, --to QUEUE or --to-topic TOPIC\n", left, letters, target, reach)
 		case triage.NeedsDecision:
 			fmt.Fprintf(out, "%s %s: %s, then pass --reason %s\n", left, letters, group.Reason.Remedy(), group.Reason)
 		case triage.ReplayedOften:
 			fmt.Fprintf(out, "%s %s: already replayed three times; pass --force\n", left, letters)
 		case triage.NoTarget:
-			fmt.Fprintf(out, "%s %s: its origin is %s; pass --to QUEUE\n", left, letters, target)
+			fmt.Fprintf(out, "%s %s: its origin is %s; pass --to QUEUE or --to-topic TOPIC\n", left, letters, target)
 		case triage.NotStored:
 			fmt.Fprintf(out, "%s %s: %s did not store them\n", left, letters, target)
 		}

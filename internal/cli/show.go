@@ -74,7 +74,8 @@ func printLetter(out io.Writer, letter *deadletter.Letter) {
 		{"Trace", letter.TraceID}, {"Dialect", string(letter.Dialect)},
 	})
 	printFields(out, "Origin", [][2]string{
-		{"queue", formatQueue(origin.Queue, origin.Inferred)}, {"topic", origin.Topic}, {"group", origin.Group},
+		{"queue", unlessZero(origin.TopicOnly, formatQueue(origin.Queue, origin.Inferred))}, {"topic", origin.Topic},
+		{"partition", formatKnown(origin.Partition)}, {"offset", formatKnown(origin.Offset)}, {"group", origin.Group},
 		{"exchange", origin.Exchange}, {"routing keys", strings.Join(origin.RoutingKeys, ", ")},
 		{"handler", origin.Handler}, {"host", origin.Host}, {"broker", origin.Broker},
 	})
@@ -85,15 +86,13 @@ func printLetter(out io.Writer, letter *deadletter.Letter) {
 		fmt.Fprint(out, "\nStack\n", indent(safetext.Block(failure.Stack)))
 	}
 
-	var history, headers [][2]string
+	var history [][2]string
 	for _, event := range slices.Backward(letter.History) {
 		history = append(history, [2]string{formatTime(event.At, preciseTime), describeEvent(event)})
 	}
 	printFields(out, "History", history)
-	for _, header := range letter.Message.Headers {
-		headers = append(headers, [2]string{header.Name, describeValue(header)})
-	}
-	printFields(out, "Headers", headers)
+	printHeaders(out, "Failure headers", letter.FailureHeaders, failure.Stack)
+	printHeaders(out, "Headers", letter.Message.Headers, "")
 	printFields(out, "Properties", [][2]string{
 		{"key", string(letter.Message.Key)}, {"content type", p.ContentType}, {"content encoding", p.ContentEncoding},
 		{"message id", p.MessageID}, {"correlation id", p.CorrelationID}, {"reply to", p.ReplyTo}, {"type", p.Type},
@@ -102,6 +101,25 @@ func printLetter(out io.Writer, letter *deadletter.Letter) {
 		{"priority", unlessZero(p.Priority == 0, fmt.Sprint(p.Priority))},
 	})
 	printPayload(out, letter.Message.Payload)
+}
+
+// printHeaders does not repeat a stack that is already printed.
+func printHeaders(out io.Writer, title string, headers deadletter.Headers, stack string) {
+	fields := make([][2]string, len(headers))
+	for i, header := range headers {
+		fields[i] = [2]string{header.Name, describeValue(header)}
+		if stack != "" && header.Text() == stack {
+			fields[i][1] = "(the stack above)"
+		}
+	}
+	printFields(out, title, fields)
+}
+
+func formatKnown[T int32 | int64](n *T) string {
+	if n == nil {
+		return ""
+	}
+	return fmt.Sprint(*n)
 }
 
 func unlessZero(zero bool, text string) string {
@@ -135,9 +153,12 @@ func describeEvent(event deadletter.Event) string {
 		}
 		return text
 	case deadletter.EventDeath:
-		text := fmt.Sprintf("dead-lettered from %s: %s", event.Queue, event.Reason)
+		text := fmt.Sprintf("dead-lettered from %s: %s", cmp.Or(event.Queue, "an unknown queue"), event.Reason)
 		if event.Count > 1 {
 			text += fmt.Sprintf(", the first of %d times", event.Count)
+		}
+		if event.Error != "" {
+			text += ": " + event.Error
 		}
 		return text
 	case deadletter.EventReplay:

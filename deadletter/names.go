@@ -1,0 +1,23 @@
+package deadletter
+
+import "strings"
+
+// parkingWords end the names of parking queues, after a dot, a hyphen or an underscore, in any letter case.
+var parkingWords = []string{"dlq", "dlt", "error", "errors", "skipped", "poison", "deadletter", "dead-letter", "dead_letter"}
+
+// originByName guesses whose letters a parking queue holds, from the usual suffixes.
+func originByName(parkingQueue string) (queue string, conventional bool) {
+	for _, word := range parkingWords {
+		end := len(parkingQueue) - len(word) - 1
+		if end > 0 && strings.IndexByte("._-", parkingQueue[end]) >= 0 && strings.EqualFold(parkingQueue[end+1:], word) {
+			return parkingQueue[:end], true
+		}
+	}
+	return parkingQueue, false
+}
+
+// isParkingName also knows the names of queues that many consumers share.
+func isParkingName(queue string) bool {
+	_, conventional := originByName("any." + queue)
+	return conventional || strings.HasPrefix(queue, "error.")
+}

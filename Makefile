@@ -2,7 +2,7 @@ LINTER_VERSION := v2.15.0
 CACHE := $(or $(TAILRACE_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tailrace)
 LINTER := $(CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 
-.PHONY: help test lint chaos fuzz bench
+.PHONY: help test lint chaos fuzz bench interop
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-7s %s\n", $$1, $$2 }' Makefile
@@ -23,6 +23,10 @@ fuzz: ## Fuzz the header readers; ARGS as in ARGS='-fuzztime 10m'
 bench: ## Time Tailrace beside its peers; ARGS go to the program, as in ARGS='-only clean'
 	cd bench && ../scripts/with-brokers rabbitmq -- \
 		sh -c 'go run . -url "$$(cat "$$TAILRACE_TEST_BROKERS/rabbitmq/url")" "$$@"' bench $(ARGS)
+
+interop: ## Read and replay the dead letters of real Spring, Connect and Streams; ARGS=-capture renews the fixtures
+	mvn --quiet --batch-mode --file interop/pom.xml compile
+	scripts/with-brokers kafka rabbitmq -- go test -count=1 -v -timeout 15m ./interop -java $(ARGS)
 
 $(LINTER):
 	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINTER_VERSION)

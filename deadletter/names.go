@@ -16,6 +16,11 @@ func originByName(parkingQueue string) (queue string, conventional bool) {
 	return parkingQueue, false
 }
 
+func holdsLettersOf(parkingQueue, queue string) bool {
+	parkedFor, conventional := originByName(parkingQueue)
+	return conventional && parkedFor == queue
+}
+
 // isParkingName also knows the names of queues that many consumers share.
 func isParkingName(queue string) bool {
 	_, conventional := originByName("any." + queue)

@@ -2,6 +2,7 @@ package deadletter_test
 
 import (
 	"encoding/json"
+	"maps"
 	"math"
 	"reflect"
 	"slices"
@@ -95,6 +96,16 @@ func checkReaders(message deadletter.Envelope, fail func(format string, args ...
 	if slices.ContainsFunc(letter.Message.Headers, func(h deadletter.Header) bool { return deadletter.IsBookkeeping(h.Name) }) {
 		fail("bookkeeping is left in %v", letter.Message.Headers)
 	}
+	// Read contains a reader's panic, and then gives no reason.
+	if letter.Reason == deadletter.Unknown && !slices.Contains([]deadletter.Dialect{"tailrace", "rabbitmq", "unknown", acme.Dialect}, letter.Dialect) {
+		fail("the reader of %s panicked", letter.Dialect)
+	}
+	if shown, sent := len(letter.Message.Headers)+len(letter.FailureHeaders), len(message.Headers.Without(deadletter.IsBookkeeping)); shown != sent {
+		fail("%d of %d headers are shown", shown, sent)
+	}
+	if origin := letter.Origin; letter.Attempts < 0 || len(letter.FailureHeaders) > 0 && origin.Offset != nil && *origin.Offset < 0 {
+		fail("negative numbers: %+v", letter)
+	}
 
 	// Whatever was forged, a failure raises the count by one, and that count comes back.
 	resumed := deadletter.Resume(message, "orders")
@@ -117,9 +128,38 @@ func TestReadersSurviveAnyHeaders(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) { checkReaders(anyEnvelope.Draw(t, "message"), t.Fatalf) })
 }
 
+// TestReadersSurviveDamagedDialects stacks real letters on any message, and cuts, retypes or drops their headers.
+func TestReadersSurviveDamagedDialects(t *testing.T) {
+	all := samples(t)
+	anySample, value := rapid.SampledFrom(slices.Sorted(maps.Keys(all))), anyValue(1)
+	rapid.Check(t, func(t *rapid.T) {
+		message := anyEnvelope.Draw(t, "message")
+		for _, name := range rapid.SliceOfN(anySample, 1, 3).Draw(t, "dialects") {
+			p := all[name].message.Properties
+			message.Properties.Exchange, message.Properties.RoutingKey = p.Exchange, p.RoutingKey
+			for _, header := range all[name].message.Headers {
+				switch rapid.SampledFrom([]string{"keep", "cut", "retype", "drop"}).Draw(t, header.Name) {
+				case "cut":
+					header.Value = header.Text()[:rapid.IntRange(0, len(header.Text())).Draw(t, "length")]
+				case "retype":
+					header.Value = value.Draw(t, "value")
+				case "drop":
+					continue
+				}
+				message.Headers = append(message.Headers, header)
+			}
+		}
+		checkReaders(message, t.Fatalf)
+	})
+}
+
 func FuzzReaders(f *testing.F) {
 	threeHops := died(golden(f), "a", "expired", death("c", "maxlen", 1), death("a", "expired", 1), death("b", "rejected", 2))
-	for _, seed := range []deadletter.Envelope{golden(f), threeHops, died(deadletter.Envelope{}, "orders", "rejected", death("orders", "rejected", 4))} {
+	seeds := []deadletter.Envelope{golden(f), threeHops, died(deadletter.Envelope{}, "orders", "rejected", death("orders", "rejected", 4))}
+	for _, sample := range samples(f) {
+		seeds = append(seeds, sample.message, died(sample.message, "errors", "expired", death("errors", "expired", 1)))
+	}
+	for _, seed := range seeds {
 		encoded, err := json.Marshal(seed)
 		rig.Must(f, err)
 		f.Add(encoded)

@@ -14,7 +14,7 @@ func Read(message Envelope, parkedIn string) Letter {
 	foreign := findForeign(&message, parkedIn)
 	if own {
 		deaths = withoutRetrySlots(deaths, letter.Origin.Queue)
-		if len(foreign) > 0 && !foreign[0].follows(&letter, deaths) {
+		if len(foreign) > 0 && !foreign[0].follows(&letter, deaths, parkedIn) {
 			foreign = nil
 		}
 		// Counters that a consumer copied into its output describe another message.

@@ -17,10 +17,9 @@ func findForeign(message *Envelope, parkedIn string) (findings []finding) {
 			findings = append(findings, f)
 		}
 	}
-	parkedFor, conventional := originByName(parkedIn)
 	rank := func(f finding) int {
 		switch {
-		case conventional && f.Origin.Queue == parkedFor:
+		case holdsLettersOf(parkedIn, f.Origin.Queue):
 			return 2
 		case isParkingName(f.Origin.Queue): // It was consuming the other's letters.
 			return 1
@@ -45,15 +44,17 @@ func compareKnown(a, b time.Time) int {
 
 // follows reports whether f is newer than what Tailrace wrote. If not, its
 // headers were on the message when a route received it, and are part of it.
-func (f *finding) follows(own *Letter, deaths []death) bool {
+func (f *finding) follows(own *Letter, deaths []death, parkedIn string) bool {
 	if own.Reason == "" { // a retry or a replay, on its way
 		return len(deaths) == 0 || deaths[0].queue != own.Origin.Queue
+	}
+	if holdsLettersOf(parkedIn, own.Origin.Queue) { // whatever another clock says
+		return false
 	}
 	if order := compareKnown(f.At, own.LastFailedAt); order != 0 {
 		return order > 0
 	}
-	parkedFor, conventional := originByName(f.Origin.Queue)
-	return conventional && parkedFor == own.Origin.Queue
+	return holdsLettersOf(f.Origin.Queue, own.Origin.Queue)
 }
 
 // precedes reports whether the broker's latest death is newer than f.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os/exec"
@@ -77,6 +78,38 @@ func TestOnSQLite(t *testing.T) {
 	url := "sqlite:" + filepath.Join(t.TempDir(), "tailrace.db")
 	failOrders(t, url)
 	runScript(t, "operate", "TAILRACE_BROKER="+url)
+}
+
+func TestForeignLetters(t *testing.T) {
+	t.Run("sqlite", func(t *testing.T) { operateOnForeign(t, "sqlite:"+filepath.Join(t.TempDir(), "tailrace.db")) })
+	t.Run("amqp", func(t *testing.T) {
+		rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) { operateOnForeign(t, host.URL) })
+	})
+}
+
+func operateOnForeign(t *testing.T, url string) {
+	t.Helper()
+	broker, err := brokers.Open(t.Context(), url)
+	rig.Must(t, err)
+	t.Cleanup(func() { rig.Must(t, broker.Close()) })
+	for _, group := range []string{"", "audit"} {
+		rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders", Group: group}))
+	}
+	rig.Park(t, broker, "orders",
+		deadletter.Envelope{ID: "damaged", Headers: deadletter.Headers{
+			{Name: "kafka_dlt-original-offset", Value: "\x00\xff"}, {Name: "kafka_dlt-original-topic", Value: "\x1b[2J"},
+		}},
+		// RabbitMQ would refuse this user id, and expire the copy.
+		deadletter.Envelope{ID: "whole", Properties: deadletter.Properties{UserID: "producer", Expiration: "0"}, Headers: deadletter.Headers{
+			{Name: "__connect.errors.topic", Value: "orders"}, {Name: "__connect.errors.exception.message", Value: "too slow"},
+			{Name: "__connect.errors.partition", Value: "0"}, {Name: "__connect.errors.offset", Value: "0"},
+		}})
+	t.Cleanup(func() { // The script runs as a parallel subtest.
+		stats, err := broker.Stats(context.Background(), brokers.Subscription{Topic: "orders", Group: "audit"})
+		rig.Must(t, err)
+		rig.Equal(t, "copies that reached another group", stats.Ready, 2)
+	})
+	runScript(t, "foreign", "TAILRACE_BROKER="+url)
 }
 
 func TestOnRabbitMQ(t *testing.T) {

@@ -21,6 +21,7 @@ var (
 	payloadSize = flag.Int("payload", 1024, "payload size in `bytes`")
 	workers     = flag.Int("workers", 64, "handlers at once")
 	classic     = flag.Bool("classic", false, "use classic queues instead of quorum queues")
+	memory      = flag.Bool("memory", false, "measure memory instead of speed")
 	profile     = flag.String("cpuprofile", "", "write a CPU profile to this `file`")
 )
 
@@ -50,7 +51,11 @@ func main() {
 
 	fmt.Printf("%d cores, %d-byte payloads, %d handlers, median of %d\n\n", runtime.NumCPU(), *payloadSize, *workers, *runs)
 	fmt.Println("| Workload | Unit | Tailrace | Peers, and Tailrace ÷ peer |\n|---|---|---|---|")
-	for _, c := range slices.Concat(consumeContests(), timingContests(), publishContests(), triageContests(), sqliteContests()) {
+	contests := slices.Concat(consumeContests(), timingContests(), publishContests(), triageContests(), sqliteContests(), middlewareContests())
+	if *memory {
+		contests = memoryContests()
+	}
+	for _, c := range contests {
 		c.entrants = slices.DeleteFunc(c.entrants, func(e entrant) bool { return !selected.MatchString(c.name + "/" + e.name) })
 		if len(c.entrants) > 0 {
 			c.report(c.run())

@@ -130,9 +130,13 @@ func startRoute(broker *brokers.Broker, config router.Config, route router.Route
 
 // fill publishes messages whose ids count from zero.
 func fill(publisher message.Publisher, topic string, n int) {
-	payload := make([]byte, *payloadSize)
-	for start := 0; start < n; start += 5000 {
-		batch := make([]*message.Message, min(5000, n-start))
+	fillWith(publisher, topic, n, *payloadSize)
+}
+
+func fillWith(publisher message.Publisher, topic string, n, bytes int) {
+	payload, size := make([]byte, bytes), max(1, min(5000, 32<<20/bytes))
+	for start := 0; start < n; start += size {
+		batch := make([]*message.Message, min(size, n-start))
 		for i := range batch {
 			batch[i] = message.NewMessage(strconv.Itoa(start+i), payload)
 		}

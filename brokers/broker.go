@@ -185,6 +185,10 @@ func (b *Broker) SubscribeInitialize(topic string) error {
 	return b.subscriber.SubscribeInitialize(topic)
 }
 
+// SetKey gives a message a key for Publish. A route keeps the order of messages
+// with the same key, and Kafka keeps them on one partition.
+func SetKey(msg *message.Message, key string) { msg.Metadata.Set(convert.KeyMetadata, key) }
+
 // EnvelopeFrom returns a copy of the message that a handler's context belongs
 // to, with its key, typed headers, native properties and original routing key.
 func EnvelopeFrom(ctx context.Context) (deadletter.Envelope, bool) {

@@ -118,9 +118,11 @@ func emit(ctx context.Context, delivery *intake.Delivery, out chan<- *message.Me
 		delivery.Settle(parkUndecodable(ctx, delivery) == nil)
 		return
 	}
-	select {
-	case out <- msg:
-	case <-ctx.Done():
+	if delivery.TakeWorker(ctx) {
+		select {
+		case out <- msg:
+		case <-ctx.Done():
+		}
 	}
 	go func() {
 		defer cancel()

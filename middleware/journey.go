@@ -89,6 +89,37 @@ func (j *journey) interrupted() bool {
 	return errors.Is(j.ctx.Err(), context.Canceled) || j.delivery != nil && j.delivery.Interrupted()
 }
 
+func (j *journey) waitsInBroker() bool { return j.delivery != nil && !j.delivery.InPlace() }
+
+// remember lets the count of a retry in place survive a restart, as the message cannot carry it.
+func (j *journey) remember() {
+	if j.delivery == nil {
+		return
+	}
+	const errorBytes = 200
+	letter := &j.letter
+	j.delivery.Remember(intake.Progress{
+		Attempts: int(letter.Attempts), FirstFailedAt: letter.FirstFailedAt, LastFailedAt: letter.LastFailedAt, RetryAt: letter.RetryAt,
+		Error: deadletter.Error{Message: safetext.Fit(letter.Error.Message, errorBytes), Class: letter.Error.Class},
+	})
+}
+
+func (j *journey) recall() {
+	if !j.delivery.InPlace() {
+		return
+	}
+	letter, past := &j.letter, j.delivery.Recall()
+	if past.Attempts <= int(letter.Attempts) {
+		return
+	}
+	letter.Attempts, letter.Error = deadletter.Count(past.Attempts), past.Error
+	letter.FirstFailedAt, letter.LastFailedAt, letter.RetryAt = past.FirstFailedAt, past.LastFailedAt, past.RetryAt
+	letter.History = slices.Concat([]deadletter.Event{{
+		Kind: deadletter.EventAttempt, At: past.LastFailedAt, Attempt: past.Attempts,
+		Class: past.Error.Class, Error: past.Error.Message, RetryAt: past.RetryAt,
+	}}, letter.History)
+}
+
 // fail records a failed attempt.
 func (j *journey) fail(err error, rules []Rule) Verdict {
 	verdict, description := describe(err, rules)

@@ -108,7 +108,9 @@ func (p *parker) store(ctx context.Context, j *journey) error {
 	parked, _ := j.letter.Encode(math.MaxInt)
 	return hold.Until(ctx, func() error {
 		msg := convert.ToMessage(&parked, func(string) bool { return false })
-		msg.SetContext(ctx)
+		if msg.SetContext(ctx); parked.Key != nil {
+			brokers.SetKey(msg, string(parked.Key))
+		}
 		return p.Publisher.Publish(topic, msg)
 	})
 }

@@ -2,6 +2,7 @@ package middleware
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"log/slog"
 	"time"
@@ -28,7 +29,7 @@ type RetryConfig struct {
 
 // Retry runs the handler again after a transient error, each time on a fresh
 // copy of the message. A message from a Tailrace broker waits in that broker,
-// durably; any other waits in place. Retry returns the last error when it gives
+// durably, unless it must keep its order; any other waits in place. Retry returns the last error when it gives
 // up, so [Poison] belongs outside it.
 func Retry(config RetryConfig) (message.HandlerMiddleware, error) {
 	if err := cmp.Or(config.Policy.Validate(), validateRules(config.Rules)); err != nil {
@@ -50,20 +51,13 @@ type retrier struct {
 }
 
 func (r *retrier) handle(h message.HandlerFunc, j *journey) ([]*message.Message, error) {
-	if j.delivery != nil {
-		if postponed, err := r.waitUntilDue(j); postponed || err != nil {
-			return nil, err
-		}
-		if err := j.delivery.Admit(); errors.Is(err, intake.ErrKillsProcess) {
-			j.identify(r.BusinessID)
-			j.traced = j.telemetry.Resume(j.ctx, &j.letter)
-			j.failByCrashes(err)
-			return nil, finalError{j}
-		} else if err != nil {
-			return nil, errInterrupted
-		}
+	if postponed, err := r.waitUntilDue(j); postponed || err != nil {
+		return nil, err
 	}
 	for {
+		if err := r.admit(j); err != nil {
+			return nil, err
+		}
 		outputs, outcome, wait := r.attempt(h, j)
 		switch {
 		case outcome == telemetry.Handled:
@@ -72,12 +66,31 @@ func (r *retrier) handle(h message.HandlerFunc, j *journey) ([]*message.Message,
 			return nil, errInterrupted
 		case outcome == telemetry.Parked:
 			return nil, finalError{j}
-		case j.delivery != nil:
+		case j.waitsInBroker():
 			return nil, r.waitInBroker(j, wait)
 		}
-		if err := r.waitInPlace(j, wait); err != nil {
+		j.remember()
+		r.announce(j, wait)
+		if err := waitInPlace(j); err != nil {
 			return nil, err
 		}
+	}
+}
+
+func (r *retrier) admit(j *journey) error {
+	if j.delivery == nil {
+		return nil
+	}
+	switch err := j.delivery.Admit(); {
+	case errors.Is(err, intake.ErrKillsProcess):
+		j.identify(r.BusinessID)
+		j.traced = j.telemetry.Resume(j.ctx, &j.letter)
+		j.failByCrashes(err)
+		return finalError{j}
+	case err != nil:
+		return errInterrupted
+	default:
+		return nil
 	}
 }
 
@@ -112,7 +125,7 @@ func (r *retrier) attempt(h message.HandlerFunc, j *journey) (outputs []*message
 
 func (r *retrier) schedule(j *journey, verdict Verdict) time.Duration {
 	round := func(wait time.Duration) time.Duration { return wait }
-	if j.delivery != nil {
+	if j.waitsInBroker() {
 		round = j.delivery.RoundDelay
 	}
 	var wait time.Duration
@@ -139,10 +152,15 @@ func (r *retrier) waitInBroker(j *journey, wait time.Duration) error {
 	return nil
 }
 
-func (r *retrier) waitInPlace(j *journey, wait time.Duration) error {
-	r.announce(j, wait)
+func waitInPlace(j *journey) error {
+	sleep := func(ctx context.Context) bool { return intake.Sleep(ctx, time.Until(j.letter.RetryAt)) }
 	switch {
-	case intake.Sleep(j.ctx, wait):
+	case j.delivery != nil:
+		if j.delivery.Idle(max(1, int(j.letter.Attempts)), sleep) {
+			return nil
+		}
+		return errInterrupted
+	case sleep(j.ctx):
 		return nil
 	case j.interrupted():
 		return errInterrupted
@@ -161,7 +179,10 @@ const clockSlack = 50 * time.Millisecond
 // waitUntilDue keeps a retry from running early, as when its broker has no
 // delay as long as its wait, or the outage guard has put it off.
 func (r *retrier) waitUntilDue(j *journey) (postponed bool, err error) {
-	if j.delivery.Postpone > 0 {
+	if j.delivery == nil {
+		return false, nil
+	}
+	if j.recall(); j.delivery.Postpone > 0 {
 		j.letter.RetryAt = time.Now().UTC().Add(j.delivery.Postpone)
 	}
 	if j.letter.RetryAt.IsZero() {
@@ -169,13 +190,15 @@ func (r *retrier) waitUntilDue(j *journey) (postponed bool, err error) {
 	}
 	switch early := time.Until(j.letter.RetryAt); {
 	case early <= 0 || early > 2*longestWait: // The latter is forged.
+	case j.delivery.InPlace():
+		return false, waitInPlace(j)
 	case early <= clockSlack:
 		intake.Sleep(j.ctx, early)
 	default:
 		j.delivery.FreeWorker()
 		err = j.delivery.Retry(j.ctx, &j.letter, early)
 		if errors.Is(err, intake.ErrNoRoom) {
-			return false, nil
+			return false, waitInPlace(j)
 		} else if err != nil {
 			return false, errInterrupted
 		}

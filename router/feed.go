@@ -7,6 +7,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/flow"
 	"github.com/tailrace-go/tailrace/internal/intake"
 	"github.com/tailrace-go/tailrace/internal/isolation"
 	"github.com/tailrace-go/tailrace/internal/telemetry"
@@ -20,7 +21,19 @@ type feed struct {
 	intake context.Context //nolint:containedctx // It ends when shutdown begins.
 	stop   context.CancelCauseFunc
 	warden *isolation.Warden
+	keys   flow.Keys
 }
+
+// job is a delivery on its way to its handler.
+type job struct {
+	msg *message.Message
+	// place is nil if it keeps no order.
+	place *flow.Place
+	// remembered is set once the journal has its progress.
+	remembered bool
+}
+
+func jobOf(delivery *intake.Delivery) *job { return delivery.Attachment.(*job) }
 
 func startFeed(ctx context.Context, r *route, stop context.CancelCauseFunc) (*feed, error) {
 	f := &feed{route: r, intake: ctx, stop: stop, warden: isolation.New(r.broker.Driver(), r.sub, r.log)}
@@ -41,16 +54,36 @@ func (f *feed) Subscribe(ctx context.Context, _ string) (<-chan *message.Message
 		defer close(out)
 		defer stopObserving()
 		defer f.drain()
+		prepare := func(delivery *intake.Delivery) bool { return f.prepare(ctx, delivery) }
 		for consumer := f.consumer.Load(); ; {
-			delivery, err := f.valve.Next(f.intake, consumer)
+			delivery, err := f.valve.Next(f.intake, consumer, prepare)
 			if err != nil {
 				f.stop(err)
 				return
 			}
-			out <- delivery.Watermill(ctx)
+			out <- jobOf(delivery).msg
 		}
 	}()
 	return out, nil
+}
+
+// prepare reports whether the delivery must wait behind another with its key.
+func (f *feed) prepare(ctx context.Context, delivery *intake.Delivery) (waits bool) {
+	j := &job{msg: delivery.Watermill(ctx)}
+	delivery.Attachment = j
+	key := f.keyOf(delivery, j.msg)
+	if key == "" {
+		return false
+	}
+	delivery.KeepOrder()
+	j.place = f.keys.Join(key)
+	delivery.OnSettled = func(done bool) {
+		if done && j.remembered {
+			f.warden.Forget(delivery)
+		}
+		j.place.Leave()
+	}
+	return !j.place.IsFirst()
 }
 
 // Close is Watermill's, and comes too late to be of use.
@@ -70,9 +103,24 @@ func (f *feed) Observe(delivery *intake.Delivery, attempt int, class deadletter.
 	f.valve.Observe(delivery, attempt, class)
 }
 
+func (f *feed) Pace(ctx context.Context, attemptsSpent int) bool {
+	return f.valve.Pace(ctx, attemptsSpent)
+}
+
+func (f *feed) Remember(delivery *intake.Delivery, progress intake.Progress) {
+	jobOf(delivery).remembered = true
+	f.warden.Remember(delivery, progress)
+}
+
+func (f *feed) Recall(delivery *intake.Delivery) intake.Progress {
+	progress := f.warden.Recall(f.intake, delivery)
+	jobOf(delivery).remembered = progress.Attempts > 0
+	return progress
+}
+
 func (f *feed) observe() (stop func()) {
 	return telemetry.ForSubscription(f.broker.String(), &f.sub).Observe(telemetry.Gauges{
-		RouteStates: []string{string(Consuming), string(Paused), string(Reconnecting), string(CannotPark), string(Stopped)},
+		RouteStates: []string{string(Consuming), string(Paused), string(Reconnecting), string(CannotPark), string(Stalled), string(Stopped)},
 		GuardStates: []string{string(GuardWatching), string(GuardProbing), string(GuardRecovering)},
 		State: func() (string, string) {
 			health := f.health()
@@ -93,6 +141,9 @@ func settling(h message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
 		delivery, done := intake.From(msg.Context()), false
 		defer func() { delivery.Settle(done) }()
+		if place := jobOf(delivery).place; place != nil && !place.Await(delivery) {
+			return nil, context.Canceled
+		}
 		_, err := h(msg)
 		done = err == nil
 		return nil, err

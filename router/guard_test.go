@@ -3,6 +3,7 @@ package router_test
 import (
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -90,6 +91,21 @@ func TestOneHourOutage(t *testing.T) {
 	}
 }
 
+func TestOneHourOutageWithKeys(t *testing.T) {
+	for _, keys := range []int{20, 100_000} {
+		route := router.Route{Key: func(msg *message.Message) string {
+			n, _ := strconv.Atoi(strings.TrimPrefix(msg.UUID, "m-"))
+			return strconv.Itoa(n % keys)
+		}}
+		o := traffic{route: route, every: 500 * time.Millisecond, duration: outageEnds + time.Minute, fails: duringOutage}.run(t)
+		first := o.callsBetween(outageEnds, outageEnds+8*time.Second)
+		t.Logf("%d keys: %d of %d parked, %d calls in the 8 s after it", keys, len(o.Parked), len(o.published), first)
+		if 100*len(o.Parked) >= len(o.published) || first > 40 {
+			t.Errorf("%d of %d were parked, and %d calls came at once", len(o.Parked), len(o.published), first)
+		}
+	}
+}
+
 func TestOutageWithoutTheGuardParksNearlyAll(t *testing.T) {
 	o := traffic{route: router.Route{Guard: router.OutageGuard{Disabled: true}}, every: 10 * time.Second, duration: outageEnds, fails: duringOutage}.run(t)
 	if 100*len(o.Parked) < 90*len(o.published) {
@@ -137,7 +153,8 @@ func TestRelapseDuringRecovery(t *testing.T) {
 	o := traffic{every: time.Second, duration: 20 * time.Minute, fails: func(_ string, at time.Duration) bool {
 		return at < 10*time.Minute || at > 10*time.Minute+7*time.Second && at < 20*time.Minute
 	}}.run(t)
-	rig.Equal(t, "trips and letters", [2]int{o.trips(), len(o.Parked)}, [2]int{2, 0})
+	rig.Equal(t, "trips", o.trips(), 2)
+	rig.Equal(t, "under 1% are parked", 100*len(o.Parked) < len(o.published), true)
 	if calls := o.callsBetween(10*time.Minute, 11*time.Minute); calls > 50 {
 		t.Errorf("%d calls in the minute of the relapse", calls)
 	}

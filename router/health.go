@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"slices"
 
 	"github.com/tailrace-go/tailrace/internal/flow"
 )
@@ -18,6 +19,7 @@ const (
 	CannotPark   State = "cannot_park"  // it holds messages whose letter or retry the broker does not store
 	Paused       State = "paused"       // by Pause
 	Reconnecting State = "reconnecting" // it has lost its broker or its queue
+	Stalled      State = "stalled"      // messages that wait in place fill its window
 	Consuming    State = "consuming"
 )
 
@@ -33,7 +35,7 @@ const (
 
 // Health is a router's state.
 type Health struct {
-	// OK is set if every route is consuming or paused. A dependency's outage does not
+	// OK is set if every route is consuming, paused or stalled. Failing handlers do not
 	// clear it, as restarting the service would not help.
 	OK     bool          `json:"ok"`
 	Routes []RouteHealth `json:"routes"`
@@ -55,7 +57,7 @@ func (r *Router) Health() Health {
 	health := Health{OK: len(r.routes) > 0, Routes: make([]RouteHealth, len(r.routes))}
 	for i, route := range r.routes {
 		health.Routes[i] = route.health()
-		health.OK = health.OK && (health.Routes[i].State == Consuming || health.Routes[i].State == Paused)
+		health.OK = health.OK && slices.Contains([]State{Consuming, Paused, Stalled}, health.Routes[i].State)
 	}
 	return health
 }
@@ -78,6 +80,8 @@ func (r *route) health() RouteHealth {
 		health.State = Paused
 	case !consumer.Connected():
 		health.State = Reconnecting
+	case consumer.Stalled():
+		health.State = Stalled
 	}
 	return health
 }

@@ -30,6 +30,14 @@ type Route struct {
 
 	// Concurrency bounds running handlers. The default is 16.
 	Concurrency int
+	// Key gives the key of a message that has none of its own, or "". A message with a
+	// key is never overtaken by a later one with that key, so it retries in place.
+	// The function must be quick, and must not modify the message.
+	Key func(*message.Message) string
+	// IgnoreKeys waives key order, so that every retry waits in the broker.
+	IgnoreKeys bool
+	// Ordered takes one message at a time, as if all had the same key.
+	Ordered bool
 	// Window bounds unsettled deliveries: prefetched, running, or waiting for a confirm.
 	Window Window
 	// RateLimit bounds attempts per second, in this process. Zero means no limit.
@@ -117,8 +125,10 @@ type route struct {
 	handler message.HandlerFunc
 	// outputTopic is where the messages that the handler returns go.
 	outputTopic string
-	log         *slog.Logger
-	valve       *flow.Valve
+	// keyOf returns "" for a delivery that keeps no order.
+	keyOf func(*intake.Delivery, *message.Message) string
+	log   *slog.Logger
+	valve *flow.Valve
 
 	// consumer is nil until the route has started.
 	consumer atomic.Pointer[intake.Consumer]
@@ -145,6 +155,13 @@ func (r *Router) newRoute(spec Route, handler message.HandlerFunc) (*route, erro
 	if err != nil {
 		return nil, err
 	}
+	keyOf, err := spec.keyFunction()
+	if err != nil {
+		return nil, err
+	}
+	if spec.Ordered {
+		spec.Concurrency = 1
+	}
 	options := intake.Options{
 		Concurrency:    cmp.Or(spec.Concurrency, defaultConcurrency),
 		WindowMessages: spec.Window.Messages,
@@ -168,7 +185,7 @@ func (r *Router) newRoute(spec Route, handler message.HandlerFunc) (*route, erro
 	log := r.config.Logger.With("subscription", sub.Queue)
 	return &route{
 		name: spec.Name, broker: broker, sub: sub, options: options, handler: stack(handler),
-		log: log, valve: flow.New(spec.RateLimit, guard, log),
+		keyOf: keyOf, log: log, valve: flow.New(spec.RateLimit, guard, log),
 	}, nil
 }
 

@@ -44,6 +44,8 @@ func TestHandleRefusesInvalidRoutes(t *testing.T) {
 		"Concurrency is -1":           {Topic: "t", Concurrency: -1},
 		"Window.Messages is 3":        {Topic: "t", Window: router.Window{Messages: 3}},
 		"Window.Bytes":                {Topic: "t", Window: router.Window{Bytes: -1}},
+		"IgnoreKeys cannot":           {Topic: "t", IgnoreKeys: true, Ordered: true},
+		"Ordered takes":               {Topic: "t", Ordered: true, Concurrency: 2},
 		"RateLimit":                   {Topic: "t", RateLimit: -1},
 		"Guard.After":                 {Topic: "t", Guard: router.OutageGuard{After: -1}},
 		"Timeout":                     {Topic: "t", Timeout: -1},

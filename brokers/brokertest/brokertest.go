@@ -41,7 +41,7 @@ type testCase struct {
 	run  func(*testing.T, *env)
 }
 
-var cases = slices.Concat(nothingIsLost, nothingLoops, crashesAreIsolated, waitingBlocksNobody, messageIsUntouched,
+var cases = slices.Concat(nothingIsLost, nothingLoops, crashesAreIsolated, waitingBlocksNobody, keysKeepTheirOrder, messageIsUntouched,
 	failureStaysLocal, lookingChangesNothing, shutdownIsNotFailure, unknownStaysUnknown)
 
 // Run runs every case.

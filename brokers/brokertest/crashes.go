@@ -3,9 +3,11 @@ package brokertest
 import (
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/middleware"
 )
 
 var crashesAreIsolated = []testCase{
@@ -65,4 +67,28 @@ func (e *env) parkKiller(t *testing.T, replicas int) {
 	letter := rig.OnlyLetter(t, e.broker, e.dlq)
 	rig.Equal(t, "letter", [3]string{letter.MessageID, string(letter.Reason), letter.Origin.Queue},
 		[3]string{killerID, string(deadletter.DeliveryLimit), e.topic})
+}
+
+func (e *env) killBetweenAttempts(t *testing.T, inPlace bool) {
+	t.Helper()
+	e.declare(t)
+	e.publish(t, "m")
+	policy := middleware.RetryPolicy{MaxAttempts: 4, Waits: []time.Duration{2 * time.Second}, NoJitter: true}
+	var calls []string
+	for parked := false; !parked; {
+		events := newEvents()
+		service := e.startService(t, serviceSpec{Handler: fails, Retry: policy, Ordered: inPlace}, events)
+		did := rig.Receive(t, "a call", events)
+		for ; did.kind == "call"; did = rig.Receive(t, "a retry or a letter", events) {
+			calls = append(calls, did.detail)
+		}
+		service.Kill()
+		if parked = did.kind == "parked"; len(calls) > 20 {
+			t.Fatalf("it loops: %v", calls)
+		}
+	}
+	// A kill between a confirm and its acknowledgement repeats an attempt, under the same cap.
+	slices.Sort(calls)
+	rig.Equal(t, "attempts", slices.Compact(calls), []string{"1", "2", "3", "4"})
+	rig.Equal(t, "the letter's attempts", rig.Letters(t, e.broker, e.dlq)[0].Attempts, 4)
 }

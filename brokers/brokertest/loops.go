@@ -47,28 +47,8 @@ var nothingLoops = []testCase{
 		rig.Equal(t, "history, in which a retry queue is no death", history, []int{3, 2, 1})
 	}},
 
-	{"NothingLoops/CountSurvivesKills", func(t *testing.T, e *env) {
-		e.declare(t)
-		e.publish(t, "m")
-		policy := middleware.RetryPolicy{MaxAttempts: 4, Waits: []time.Duration{2 * time.Second}, NoJitter: true}
-		var calls []string
-		for parked := false; !parked; {
-			events := newEvents()
-			service := e.startService(t, serviceSpec{Handler: fails, Retry: policy}, events)
-			did := rig.Receive(t, "a call", events)
-			for ; did.kind == "call"; did = rig.Receive(t, "a retry or a letter", events) {
-				calls = append(calls, did.detail)
-			}
-			service.Kill()
-			if parked = did.kind == "parked"; len(calls) > 20 {
-				t.Fatalf("it loops: %v", calls)
-			}
-		}
-		// A kill between a confirm and its acknowledgement repeats an attempt, under the same cap.
-		slices.Sort(calls)
-		rig.Equal(t, "attempts", slices.Compact(calls), []string{"1", "2", "3", "4"})
-		rig.Equal(t, "the letter's attempts", rig.Letters(t, e.broker, e.dlq)[0].Attempts, 4)
-	}},
+	{"NothingLoops/CountSurvivesKills", func(t *testing.T, e *env) { e.killBetweenAttempts(t, false) }},
+	{"NothingLoops/CountInPlaceSurvivesKills", func(t *testing.T, e *env) { e.killBetweenAttempts(t, true) }},
 
 	{"NothingLoops/ParkingIsImpossibleForNow", func(t *testing.T, e *env) {
 		refusing, refuse := e.refusingBroker(t)

@@ -23,6 +23,7 @@ type serviceSpec struct {
 	URL, Topic string
 	Retry      middleware.RetryPolicy
 	Handler    behaviour
+	Ordered    bool
 }
 
 type behaviour string
@@ -59,7 +60,11 @@ func serve(spec serviceSpec) error {
 	if err != nil {
 		return err
 	}
-	if err := r.Handle(router.Route{Topic: spec.Topic, Retry: spec.Retry, Concurrency: 32}, spec.Handler.handle); err != nil {
+	route := router.Route{Topic: spec.Topic, Retry: spec.Retry, Concurrency: 32}
+	if spec.Ordered {
+		route.Ordered, route.Concurrency = true, 1
+	}
+	if err := r.Handle(route, spec.Handler.handle); err != nil {
 		return err
 	}
 	return r.Run(context.Background())

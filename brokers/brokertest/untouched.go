@@ -56,7 +56,9 @@ func samples() map[string]deadletter.Envelope {
 
 var messageIsUntouched = []testCase{
 	{"MessageIsUntouched/ThroughRetryParkingAndReplay", func(t *testing.T, e *env) {
-		s := rig.Start(t, e.broker, e.route(), func(msg *message.Message) error {
+		route := e.route()
+		route.IgnoreKeys = true // so that keys travel through the broker's retries too
+		s := rig.Start(t, e.broker, route, func(msg *message.Message) error {
 			if middleware.AttemptFrom(msg.Context()).Replays > 0 {
 				return nil
 			}
@@ -72,7 +74,12 @@ var messageIsUntouched = []testCase{
 		same := func(where string, got deadletter.Envelope) {
 			t.Helper()
 			got.Properties.Exchange = "" // the broker's to set
-			if want := sent[got.MessageID()]; len(want.Payload) > 1000 {
+			want := sent[got.MessageID()]
+			if stamped := got.Properties.Timestamp; want.Properties.Timestamp.IsZero() { // A broker may add one, which must then last.
+				want.Properties.Timestamp = stamped
+				sent[got.MessageID()] = want
+			}
+			if len(want.Payload) > 1000 {
 				rig.Equal(t, where+": a large payload is whole", bytes.Equal(got.Payload, want.Payload), true)
 			} else {
 				rig.Equal(t, where, got, want)

@@ -76,6 +76,9 @@ type Delivery struct {
 	Tag     uint64
 	// Redelivered is set if the message may have been delivered before.
 	Redelivered bool
+	// Revoked, if set, ends when the broker wants this delivery back while the stream
+	// goes on, as in a rebalance. Settle it soon; acknowledging it still counts for a while.
+	Revoked context.Context //nolint:containedctx // It is the delivery's lifetime.
 }
 
 // Destination says where a message goes.
@@ -144,6 +147,12 @@ type Journal interface {
 	// Tail passes every record to visit, in the one order that all readers see,
 	// from the oldest and then as they come. It returns why it had to stop.
 	Tail(ctx context.Context, sub Subscription, visit func(record []byte)) error
+}
+
+// Undelayed is a Driver that cannot send to one subscription, or after a delay.
+// Its messages wait for their retries in place.
+type Undelayed interface {
+	RetriesInPlace()
 }
 
 // HeaderLimiter is a Driver whose broker limits the size of headers.

@@ -28,6 +28,7 @@ func harness() brokertest.Harness {
 			"NothingLoops/KillerIsParkedWithOneReplica":     oneProcess,
 			"NothingLoops/KillerIsParkedWithThreeReplicas":  oneProcess,
 			"NothingLoops/OrdinaryKillsParkNothing":         oneProcess,
+			"NothingLoops/CountInPlaceSurvivesKills":        oneProcess,
 			"NothingIsLost/ParkingQueueIsDeleted":           noDeletion,
 			"NothingIsLost/WorkQueueIsDeleted":              noDeletion,
 			"NothingLoops/LongHandlerRunsOnce":              "there is no lease that could lapse",

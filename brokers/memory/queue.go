@@ -11,17 +11,20 @@ import (
 
 // queue is guarded by its Server's mutex, like everything in this package.
 type queue struct {
-	parking bool
-	topics  []string
-	ready   []*entry
-	waiting []*entry // soonest first
-	lent    int
+	parking   bool
+	topics    []string
+	ready     []*entry
+	waiting   []*entry // soonest first
+	lent      int
+	delivered uint64
 }
 
 type entry struct {
 	message     deadletter.Envelope
 	due         time.Time
 	redelivered bool
+	// number is its place in the order of delivery, which it keeps when it is given back.
+	number uint64
 	// taken is set while a scan that may remove the entry holds it.
 	taken bool
 }

@@ -2,8 +2,8 @@ package memory
 
 import (
 	"context"
-	"maps"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
@@ -26,6 +26,10 @@ func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
 		q.promote()
 		if len(q.ready) > 0 && len(s.lent) < s.window {
 			e := shift(&q.ready)
+			if !e.redelivered {
+				q.delivered++
+				e.number = q.delivered
+			}
 			s.lastTag++
 			s.lent[s.lastTag] = e
 			q.lent++
@@ -74,7 +78,9 @@ func (s *stream) settle(tag uint64) *entry {
 func (s *stream) release(tag uint64) {
 	if e := s.settle(tag); e != nil {
 		e.redelivered = true
-		s.queue.ready = slices.Insert(s.queue.ready, 0, e)
+		ready := s.queue.ready
+		at := sort.Search(len(ready), func(i int) bool { return !ready[i].redelivered || ready[i].number > e.number })
+		s.queue.ready = slices.Insert(ready, at, e)
 	}
 }
 
@@ -92,7 +98,7 @@ func (s *stream) Close() error {
 }
 
 func (s *stream) end() {
-	for _, tag := range slices.Backward(slices.Sorted(maps.Keys(s.lent))) {
+	for tag := range s.lent {
 		s.release(tag)
 	}
 	s.ended = true

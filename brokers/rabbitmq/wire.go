@@ -17,7 +17,7 @@ import (
 const (
 	headerUUID = wamqp.DefaultMessageUUIDHeaderKey
 	// AMQP has no key and no null payload.
-	headerKey         = "tailrace-key"
+	headerKey         = convert.KeyMetadata
 	headerNullPayload = "tailrace-null-payload"
 
 	// A copy carries in headers what would be lost, refused or acted on again if it travelled natively.

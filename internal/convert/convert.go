@@ -11,12 +11,19 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 )
 
+// KeyMetadata holds the key of a Watermill message. It is also the key's header on RabbitMQ.
+const KeyMetadata = "tailrace-key"
+
 // ToEnvelope turns metadata into string headers, sorted by name.
 func ToEnvelope(msg *message.Message) deadletter.Envelope {
 	envelope := deadletter.Envelope{ID: msg.UUID, Payload: msg.Payload}
 	if len(msg.Metadata) > 0 {
 		envelope.Headers = make(deadletter.Headers, 0, len(msg.Metadata))
 		for name, value := range msg.Metadata {
+			if name == KeyMetadata {
+				envelope.Key = []byte(value)
+				continue
+			}
 			envelope.Headers = append(envelope.Headers, deadletter.Header{Name: name, Value: value})
 		}
 		SortHeaders(envelope.Headers)

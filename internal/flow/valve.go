@@ -3,6 +3,7 @@
 package flow
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"math"
@@ -22,33 +23,45 @@ type Valve struct {
 	rateLimit float64
 	log       *slog.Logger
 
-	mu     sync.Mutex
-	paused bool
-	guard  guard
-	// interrupt wakes Next, which then takes up the new setting.
+	mu        sync.Mutex
+	paused    bool
+	guard     guard
+	lastProbe time.Time
+	// limiter is nil at full speed.
+	limiter *rate.Limiter
+	// setting ends when any of the above changes, which wakes whoever waits for a turn.
+	setting   context.Context //nolint:containedctx // It is the setting's lifetime.
 	interrupt context.CancelFunc
 
-	// These belong to Next.
-	setting setting
-	limiter *rate.Limiter
+	// These belong to Next. current ends with the setting, or at shutdown.
+	current context.Context //nolint:containedctx // See above.
 	// held is a delivery whose wait for its turn was interrupted.
-	held      *intake.Delivery
-	lastProbe time.Time
-}
-
-// setting lasts until its context ends.
-type setting struct {
-	ctx     context.Context //nolint:containedctx // It is the setting's lifetime.
-	paused  bool
-	probing bool
+	held *intake.Delivery
 }
 
 // New takes a rate limit in messages a second, or zero for none.
 func New(rateLimit float64, guardConfig GuardConfig, log *slog.Logger) *Valve {
-	if rateLimit == 0 {
-		rateLimit = math.Inf(1)
+	v := &Valve{rateLimit: cmp.Or(rateLimit, math.Inf(1)), log: log, guard: guard{GuardConfig: guardConfig, state: Watching}, interrupt: func() {}}
+	v.changeSetting()
+	return v
+}
+
+// changeSetting needs the mutex.
+func (v *Valve) changeSetting() {
+	v.interrupt()
+	v.setting, v.interrupt = context.WithCancel(context.Background())
+	perSecond := v.rateLimit
+	if v.guard.state == Recovering {
+		perSecond = min(perSecond, v.guard.rampRate())
 	}
-	return &Valve{rateLimit: rateLimit, log: log, guard: guard{GuardConfig: guardConfig, state: Watching}, interrupt: func() {}}
+	// A burst of 20 ms makes up for timers that wake late.
+	const burstsPerSecond = 50
+	switch {
+	case math.IsInf(perSecond, 1):
+		v.limiter = nil
+	case v.limiter == nil || v.limiter.Limit() != rate.Limit(perSecond):
+		v.limiter = rate.NewLimiter(rate.Limit(perSecond), 1+int(min(perSecond/burstsPerSecond, math.MaxInt32-1)))
+	}
 }
 
 // SetPaused stops or resumes intake.
@@ -59,7 +72,7 @@ func (v *Valve) SetPaused(paused bool) {
 		return
 	}
 	v.paused = paused
-	v.interrupt()
+	v.changeSetting()
 	if paused {
 		v.log.Info("paused")
 	} else {
@@ -81,11 +94,12 @@ func (v *Valve) Observe(delivery *intake.Delivery, attempt int, class deadletter
 	state, step := v.guard.state, v.guard.step
 	v.guard.observe(time.Now(), func() string { return identity(&delivery.Message) }, attempt, class)
 	if v.guard.state != state || v.guard.step != step {
-		v.interrupt()
+		v.changeSetting()
 	}
 	switch v.guard.state {
 	case state:
 	case Probing:
+		v.lastProbe = time.Now()
 		v.log.Warn("every message is failing; slowing to probes until one succeeds", "probe_interval", v.guard.ProbeInterval)
 	case Recovering:
 		v.log.Info("a probe succeeded; resuming gradually")
@@ -102,26 +116,31 @@ func identity(message *deadletter.Envelope) string {
 	return (&deadletter.Envelope{Payload: message.Payload}).Fingerprint()
 }
 
-// Next waits for a delivery whose turn has come. It fails only when ctx ends, or the broker is closed.
-func (v *Valve) Next(ctx context.Context, consumer *intake.Consumer) (*intake.Delivery, error) {
+// Next waits for a delivery whose turn has come, and gives it a worker. It fails
+// only when ctx ends, or the broker is closed. prepare sees each delivery first, in
+// order; one that it says must wait is returned at once, and calls Pace later.
+func (v *Valve) Next(ctx context.Context, consumer *intake.Consumer, prepare func(*intake.Delivery) (waits bool)) (*intake.Delivery, error) {
 	for ctx.Err() == nil {
-		if v.setting.ctx == nil || v.setting.ctx.Err() != nil {
+		if v.current == nil || v.current.Err() != nil {
 			v.adjust(ctx, consumer)
 		}
-		current := v.setting.ctx
-		if v.setting.paused {
-			<-current.Done()
+		if paused, _ := v.State(); paused {
+			<-v.current.Done()
 			continue
 		}
 		if v.held == nil {
-			var err error
-			if v.held, err = consumer.Next(current); err != nil && current.Err() == nil {
+			delivery, err := consumer.Next(v.current)
+			switch {
+			case err != nil && v.current.Err() == nil:
 				return nil, err
-			} else if err != nil {
+			case err != nil:
 				continue
+			case prepare(delivery):
+				return delivery, nil
 			}
+			v.held = delivery
 		}
-		if delivery := v.held; v.awaitTurn(current, delivery) {
+		if delivery := v.held; v.awaitFirstTurn(delivery) && delivery.TakeWorker(v.current) {
 			if v.held = nil; !delivery.Interrupted() {
 				return delivery, nil
 			}
@@ -139,67 +158,96 @@ func (v *Valve) giveBack() {
 	}
 }
 
-// adjust takes up the current setting.
-func (v *Valve) adjust(ctx context.Context, consumer *intake.Consumer) {
+// during returns a context that ends with ctx, or with the present setting.
+func (v *Valve) during(ctx context.Context) (context.Context, context.CancelFunc) {
 	v.mu.Lock()
-	next := setting{paused: v.paused, probing: v.guard.state == Probing}
-	next.ctx, v.interrupt = context.WithCancel(ctx)
-	perSecond := v.rateLimit
-	if v.guard.state == Recovering {
-		perSecond = min(perSecond, v.guard.rampRate())
+	defer v.mu.Unlock()
+	ctx, cancel := context.WithCancel(ctx)
+	unlink := context.AfterFunc(v.setting, cancel)
+	return ctx, func() {
+		unlink()
+		cancel()
 	}
-	v.mu.Unlock()
+}
 
-	if next.probing && !v.setting.probing {
-		v.lastProbe = time.Now()
-	}
-	v.setting = next
-	v.setRate(perSecond)
-	switch {
-	case next.paused:
+// adjust takes up the present setting.
+func (v *Valve) adjust(ctx context.Context, consumer *intake.Consumer) {
+	v.current, _ = v.during(ctx) // It is replaced only once it has ended.
+	switch paused, guard := v.State(); {
+	case paused:
 		consumer.Limit(0)
-		v.giveBack()
-	case next.probing: // The backlog waits in the broker, where no consumer timeout runs.
+		if v.held != nil && !v.held.InPlace() {
+			v.giveBack()
+		}
+	case guard == Probing: // The backlog waits in the broker, where no consumer timeout runs.
 		consumer.Limit(1)
 	default:
 		consumer.Limit(intake.Unlimited)
 	}
 }
 
-func (v *Valve) setRate(perSecond float64) {
-	// A burst of 20 ms makes up for timers that wake late.
-	const burstsPerSecond = 50
-	switch {
-	case math.IsInf(perSecond, 1):
-		v.limiter = nil
-	case v.limiter == nil || v.limiter.Limit() != rate.Limit(perSecond):
-		v.limiter = rate.NewLimiter(rate.Limit(perSecond), 1+int(min(perSecond/burstsPerSecond, math.MaxInt32-1)))
+func (v *Valve) awaitFirstTurn(delivery *intake.Delivery) bool {
+	v.mu.Lock()
+	probing, sinceProbe, after := v.guard.state == Probing, time.Since(v.lastProbe), v.guard.After
+	v.mu.Unlock()
+	// A probe spends an attempt, so new messages make the best ones. Retries go
+	// back to wait, which also uncovers them; they serve only when none comes.
+	if probing && sinceProbe < after && !delivery.InPlace() && deadletter.Resume(delivery.Message, delivery.Subscription().Queue).Attempts > 0 {
+		delivery.Postpone = after/2 + rand.N(after/2+1) //nolint:gosec // Jitter is no secret.
+		return true
 	}
+	return v.awaitTurn(v.current, 0)
 }
 
-// awaitTurn reports whether the turn came before the setting changed.
-func (v *Valve) awaitTurn(ctx context.Context, delivery *intake.Delivery) bool {
-	if v.setting.probing {
-		// A probe spends an attempt, so new messages make the best ones. Retries go
-		// back to wait, which also uncovers them; they serve only when none comes.
-		isRetry := deadletter.Resume(delivery.Message, delivery.Subscription().Queue).Attempts > 0
-		if after := v.guard.After; isRetry && time.Since(v.lastProbe) < after {
-			delivery.Postpone = after/2 + rand.N(after/2+1) //nolint:gosec // Jitter is no secret.
+// Pace is that of [intake.Supervisor].
+func (v *Valve) Pace(ctx context.Context, attemptsSpent int) bool {
+	for ctx.Err() == nil {
+		current, cancel := v.during(ctx)
+		came := v.awaitTurn(current, attemptsSpent)
+		if cancel(); came {
 			return true
 		}
-		if !intake.Sleep(ctx, time.Until(v.lastProbe.Add(v.guard.ProbeInterval))) {
+	}
+	return false
+}
+
+// awaitTurn reports whether the turn came before ctx ended, which it must with the setting.
+func (v *Valve) awaitTurn(ctx context.Context, attemptsSpent int) bool {
+	wait, limiter := v.claimTurn(attemptsSpent)
+	for ; wait > 0; wait, limiter = v.claimTurn(attemptsSpent) {
+		if !intake.Sleep(ctx, wait) {
 			return false
 		}
-		v.lastProbe = time.Now()
 	}
-	if v.limiter == nil {
+	if limiter == nil {
 		return true
 	}
 	// Not Wait, which refuses at once when the turn lies past a deadline of ctx.
-	turn := v.limiter.Reserve()
+	turn := limiter.Reserve()
 	if delay := turn.Delay(); delay > 0 && !intake.Sleep(ctx, delay) {
 		turn.Cancel()
 		return false
 	}
 	return true
+}
+
+// claimTurn returns how long to wait before asking again, or else the limiter to pass.
+func (v *Valve) claimTurn(attemptsSpent int) (wait time.Duration, limiter *rate.Limiter) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.paused {
+		return time.Hour, nil
+	}
+	if v.guard.state != Probing {
+		return 0, v.limiter
+	}
+	interval := v.guard.ProbeInterval
+	if attemptsSpent > 0 { // Of the retries that wait in place, the one that can best spare an attempt comes first.
+		interval = max(interval, v.guard.After)
+		interval += interval * time.Duration(min(attemptsSpent, 10)) / 100
+	}
+	if wait = time.Until(v.lastProbe.Add(interval)); wait <= 0 {
+		v.lastProbe = time.Now()
+	}
+	return wait, v.limiter
 }

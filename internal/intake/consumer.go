@@ -43,6 +43,21 @@ type Supervisor interface {
 	Admit(delivery *Delivery) (returned func(), err error)
 	// Observe is told of each attempt that was not interrupted. The class of a success is empty.
 	Observe(delivery *Delivery, attempt int, class deadletter.Class)
+	// Pace waits until a delivery that was idle may go on, and reports whether that came before ctx ended.
+	Pace(ctx context.Context, attemptsSpent int) bool
+	// Remember stores the progress of a delivery that retries in place, and Recall
+	// returns what was stored for an earlier delivery of the same message.
+	Remember(delivery *Delivery, progress Progress)
+	Recall(delivery *Delivery) Progress
+}
+
+// Progress is how far a message has got that retries in place. It is stored in journals.
+type Progress struct {
+	Attempts      int              `json:"attempts"`
+	FirstFailedAt time.Time        `json:"first_failed_at"`
+	LastFailedAt  time.Time        `json:"last_failed_at"`
+	RetryAt       time.Time        `json:"retry_at"`
+	Error         deadletter.Error `json:"error"`
 }
 
 // ErrKillsProcess means that a message has repeatedly taken its consumer down.
@@ -64,6 +79,14 @@ type Consumer struct {
 
 	// holding counts the deliveries whose retry or letter cannot be stored.
 	holding atomic.Int64
+	// ordered is set once a delivery has had to keep its order. From then on none is given
+	// back singly, which could reorder them: closing the stream returns them all in order.
+	ordered atomic.Bool
+	// idle counts the deliveries that hold no worker and wait, and retrying those that wait for a retry.
+	idle, retrying atomic.Int64
+	stalledAt      atomic.Int64
+	// applied is the stream's window.
+	applied atomic.Int64
 	// current is the stream, for other goroutines.
 	current atomic.Pointer[driver.Stream]
 
@@ -106,37 +129,35 @@ func (c *Consumer) connect(ctx context.Context) (warnings []string, err error) {
 	stream, err := c.driver.Consume(ctx, c.sub, c.size())
 	if err == nil {
 		c.stream = stream
+		c.applied.Store(int64(c.size()))
 		c.current.Store(&stream)
 	}
 	return warnings, err
 }
 
-// Next waits for a free worker and a delivery, which the caller must settle. It
-// fails only when ctx ends, which must be no later than Start's, or the broker is closed.
+// Next waits for a delivery, which the caller must settle. It fails only when ctx
+// ends, which must be no later than Start's, or the broker is closed.
 func (c *Consumer) Next(ctx context.Context) (*Delivery, error) {
-	select {
-	case c.workers <- struct{}{}:
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
 	received, err := c.receive(ctx)
 	if err != nil {
-		<-c.workers
 		return nil, err
 	}
 	c.unsettled.Add(1)
 	c.telemetry.Consumed(ctx)
-	return &Delivery{Delivery: received, consumer: c, stream: c.stream}, nil
+	_, inPlace := c.driver.(driver.Undelayed)
+	return &Delivery{Delivery: received, consumer: c, stream: c.stream, inPlace: inPlace}, nil
 }
 
 func (c *Consumer) receive(ctx context.Context) (driver.Delivery, error) {
 	for ctx.Err() == nil {
-		before := c.size()
-		received, err := c.stream.Next(ctx)
+		var received driver.Delivery
+		err := c.applyWindow()
 		if err == nil {
-			if c.window.observe(len(received.Message.Payload)); c.size() != before {
-				err = c.resize(c.size())
-			}
+			received, err = c.stream.Next(ctx)
+		}
+		if err == nil {
+			c.window.observe(len(received.Message.Payload))
+			err = c.applyWindow()
 		}
 		switch {
 		case err == nil:
@@ -153,25 +174,35 @@ func (c *Consumer) receive(ctx context.Context) (driver.Delivery, error) {
 // Unlimited lifts a Limit.
 const Unlimited = math.MaxInt
 
-// Limit caps the window, between calls to Next. Lowering it gives back what was prefetched.
+// Limit caps the window, between calls to Next. Lowering it gives back what was
+// prefetched. It has no effect on a consumer that keeps an order.
 func (c *Consumer) Limit(limit int) {
-	before := c.size()
-	c.limit = limit
 	// A failure ends the stream, and Next then connects with the new window.
-	if c.size() < before && c.size() > 0 {
+	if c.limit = limit; int64(c.size()) < c.applied.Load() {
 		_ = c.resize(0)
 	}
-	if c.size() != before {
-		_ = c.resize(c.size())
-	}
+	_ = c.applyWindow()
 }
 
-func (c *Consumer) size() int { return min(c.window.size, c.limit) }
+func (c *Consumer) size() int {
+	if c.ordered.Load() {
+		return c.window.size
+	}
+	return min(c.window.size, c.limit)
+}
+
+func (c *Consumer) applyWindow() error {
+	if int64(c.size()) == c.applied.Load() {
+		return nil
+	}
+	return c.resize(c.size())
+}
 
 // resize outlives a shutdown: abandoning it would cost the stream, and the drain's acknowledgements with it.
 func (c *Consumer) resize(window int) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(c.intake), resizeTimeout)
 	defer cancel()
+	c.applied.Store(int64(window))
 	return c.stream.Resize(ctx, window)
 }
 
@@ -204,6 +235,20 @@ func (c *Consumer) Connected() bool { return !(*c.current.Load()).Lost() }
 
 // Holding counts the deliveries whose retry or letter cannot be stored. Any goroutine may ask.
 func (c *Consumer) Holding() int { return int(c.holding.Load()) }
+
+// Stalled reports whether messages that wait in place fill the window. Any goroutine may ask.
+func (c *Consumer) Stalled() bool {
+	window := c.applied.Load()
+	return c.retrying.Load() > 0 && window > 0 && c.idle.Load() >= window
+}
+
+func (c *Consumer) warnIfStalled() {
+	const atMostEvery = 30 * time.Second
+	last, now := c.stalledAt.Load(), time.Now()
+	if c.Stalled() && now.Sub(time.Unix(0, last)) > atMostEvery && c.stalledAt.CompareAndSwap(last, now.UnixNano()) {
+		c.log.Warn("stalled: messages that wait for a retry, or behind one with their key, fill the window", "window", c.applied.Load())
+	}
+}
 
 // Close ends the consumer, after the last call to Next. It gives back what was
 // prefetched, and waits until every delivery that Next returned is settled.

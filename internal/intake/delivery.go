@@ -14,17 +14,21 @@ import (
 )
 
 // Delivery is an unsettled message. It holds a place in the window until it is
-// settled, and a worker until then or until FreeWorker.
+// settled, and a worker from TakeWorker to FreeWorker. One goroutine has it at a time.
 type Delivery struct {
 	driver.Delivery
 	// DecodeErr is set if the broker's custom marshaler refused the message.
 	DecodeErr error
 	// Postpone, if set, sends a retry back to wait that much longer, with no attempt spent.
 	Postpone time.Duration
+	// Attachment and OnSettled are for whoever consumes it.
+	Attachment any
+	OnSettled  func(done bool)
 
-	consumer    *Consumer
-	stream      driver.Stream
-	workerFreed atomic.Bool
+	consumer  *Consumer
+	stream    driver.Stream
+	hasWorker atomic.Bool
+	inPlace   bool
 	// returned tells the supervisor that the handler has.
 	returned func()
 }
@@ -75,7 +79,9 @@ func (d *Delivery) BrokerName() string { return d.consumer.driver.String() }
 
 // Interrupted reports whether a failure now would be none of the message's
 // doing: shutdown has begun, or the broker has already taken the message back.
-func (d *Delivery) Interrupted() bool { return d.consumer.intake.Err() != nil || d.stream.Lost() }
+func (d *Delivery) Interrupted() bool {
+	return d.consumer.intake.Err() != nil || d.Revoked != nil && d.Revoked.Err() != nil || d.stream.Lost()
+}
 
 // Telemetry returns the instruments of its subscription.
 func (d *Delivery) Telemetry() *telemetry.Subscription { return d.consumer.telemetry }
@@ -95,12 +101,24 @@ func (d *Delivery) Observe(attempt int, class deadletter.Class) {
 	}
 }
 
-// FreeWorker lets another handler start while this delivery waits for a confirm.
+// TakeWorker reports whether it got one before ctx ended.
+func (d *Delivery) TakeWorker(ctx context.Context) bool {
+	select {
+	case d.consumer.workers <- struct{}{}:
+		d.hasWorker.Store(true)
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// FreeWorker lets another handler start while this delivery waits, as for a confirm.
 func (d *Delivery) FreeWorker() {
-	if !d.workerFreed.Swap(true) {
+	if d.hasWorker.Swap(false) {
 		if d.returned != nil {
 			d.returned()
 		}
+		d.returned = nil
 		<-d.consumer.workers
 	}
 }
@@ -110,10 +128,13 @@ func (d *Delivery) FreeWorker() {
 func (d *Delivery) Settle(done bool) {
 	if done {
 		d.stream.Ack(d.Tag)
-	} else {
+	} else if !d.consumer.ordered.Load() || d.consumer.intake.Err() == nil {
 		d.stream.Release(d.Tag)
 	}
 	d.FreeWorker()
+	if d.OnSettled != nil {
+		d.OnSettled(done)
+	}
 	d.consumer.unsettled.Done()
 }
 

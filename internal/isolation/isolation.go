@@ -4,6 +4,8 @@
 // the subscription's journal. One that started in another process and never
 // ended is a suspect, and runs while no other handler in the process does. Only
 // those solo runs count as evidence.
+//
+// The journal also counts the attempts of a message that retries in place.
 package isolation
 
 import (
@@ -62,7 +64,7 @@ func (w *Warden) Admit(ctx context.Context, delivery *intake.Delivery) (returned
 		return func() {
 			leaveStage()
 			if recorded {
-				w.journal.end(message)
+				w.journal.later(record{Event: ended, Message: message})
 			}
 		}, nil
 	}
@@ -87,11 +89,34 @@ func (w *Warden) admitSuspect(ctx context.Context, delivery *intake.Delivery, me
 	return func() {
 		defer stage.Release(wholeStage)
 		// The next suspect may be the killer, so this one's acquittal must be stored first.
-		w.journal.await(w.journal.end(message))
+		w.journal.await(w.journal.later(record{Event: ended, Message: message}))
 	}, nil
 }
 
 const maxIDBytes = 255
+
+// Remember is that of [intake.Supervisor].
+func (w *Warden) Remember(delivery *intake.Delivery, progress intake.Progress) {
+	if w != nil {
+		w.journal.await(w.journal.later(record{Event: retried, Message: delivery.Message.Fingerprint(), Progress: progress}))
+	}
+}
+
+// Recall is that of [intake.Supervisor].
+func (w *Warden) Recall(ctx context.Context, delivery *intake.Delivery) intake.Progress {
+	if w == nil {
+		return intake.Progress{}
+	}
+	found, _ := w.journal.start(ctx, delivery.Message.Fingerprint(), asked)
+	return found.progress
+}
+
+// Forget drops a finished message's progress, which a duplicate of it would otherwise inherit.
+func (w *Warden) Forget(delivery *intake.Delivery) {
+	if w != nil {
+		w.journal.later(record{Event: settled, Message: delivery.Message.Fingerprint()})
+	}
+}
 
 // Close follows the last delivery. It gives pending records a moment to be stored.
 func (w *Warden) Close() {

@@ -62,7 +62,11 @@ func TestVersion1(t *testing.T) {
 	warden := New(store, driver.Subscription{}, slog.New(slog.DiscardHandler))
 	defer warden.Close()
 
-	for id, want := range map[string]evidence{"killer": {4, 3}, "acquitted": {}, "suspect": {2, 1}} {
+	at := time.Date(2027, 1, 2, 3, 4, 5, 0, time.UTC)
+	waiting := intake.Progress{Attempts: 2, FirstFailedAt: at, LastFailedAt: at, RetryAt: at.Add(time.Second), Error: deadletter.Error{Message: "down", Class: "transient"}}
+	for id, want := range map[string]evidence{
+		"killer": {runs: 4, soloRuns: 3}, "acquitted": {}, "suspect": {runs: 2, soloRuns: 1, progress: waiting},
+	} {
 		got, _ := warden.journal.start(t.Context(), redelivery(id).Message.Fingerprint(), started)
 		if got != want {
 			t.Errorf("against %s there is %+v, want %+v", id, got, want)

@@ -32,7 +32,8 @@ type record struct {
 	Message string `json:"message"` // its fingerprint
 	Process string `json:"process"`
 	// Number tells a process's starts apart.
-	Number uint64 `json:"n,omitempty"`
+	Number   uint64          `json:"n,omitempty"`
+	Progress intake.Progress `json:"progress,omitzero"`
 }
 
 type event string
@@ -41,34 +42,53 @@ const (
 	started     event = "start"
 	startedSolo event = "solo"
 	ended       event = "end"
+
+	// These are about retries in place. asked changes nothing; it is there to be read back.
+	retried event = "retry"
+	asked   event = "ask"
+	settled event = "settled"
 )
 
 var (
+	errNoAnswer = errors.New("no answer from the broker")
 	thisProcess = rand.Text()[:12]
 	lastNumber  atomic.Uint64
 )
 
-// evidence counts the other processes that started a message and never ended it.
-type evidence struct{ runs, soloRuns int }
+// evidence is what the journal has on a message.
+type evidence struct {
+	// runs counts the other processes that started it and never ended it.
+	runs, soloRuns int
+	progress       intake.Progress
+}
 
-// docket is the state that the records add up to. For each message it has the
-// processes with an open run, and whether that run was solo.
-type docket map[string]map[string]bool
+// docket is the state that the records add up to, by message.
+type docket struct {
+	// runs has the processes with an open run, and whether that run was solo.
+	runs     map[string]map[string]bool
+	progress map[string]intake.Progress
+}
 
 func (d docket) apply(r record) {
 	switch r.Event {
 	case started, startedSolo:
-		if d[r.Message] == nil {
-			d[r.Message] = map[string]bool{}
+		if d.runs[r.Message] == nil {
+			d.runs[r.Message] = map[string]bool{}
 		}
-		d[r.Message][r.Process] = d[r.Message][r.Process] || r.Event == startedSolo
+		d.runs[r.Message][r.Process] = d.runs[r.Message][r.Process] || r.Event == startedSolo
 	case ended: // It ran to its end once, so it is no killer.
-		delete(d, r.Message)
+		delete(d.runs, r.Message)
+	case retried:
+		d.progress[r.Message] = r.Progress
+	case settled:
+		delete(d.progress, r.Message)
+	default:
 	}
 }
 
-func (d docket) against(message string) (e evidence) {
-	for process, solo := range d[message] {
+func (d docket) against(message string) evidence {
+	e := evidence{progress: d.progress[message]}
+	for process, solo := range d.runs[message] {
 		if process == thisProcess { // which is evidently alive
 			continue
 		}
@@ -112,7 +132,7 @@ func (j *journal) append(ctx context.Context, r record) error {
 	return j.store.Append(ctx, j.sub, encoded)
 }
 
-// start records that a run begins. Reading that record back proves that every earlier one has been seen.
+// start records an event, such as the start of a run. Reading that record back proves that every earlier one has been seen.
 func (j *journal) start(ctx context.Context, message string, kind event) (_ evidence, recorded bool) {
 	number, answer := lastNumber.Add(1), make(chan evidence, 1)
 	tail, usable := j.expect(number, answer)
@@ -121,7 +141,7 @@ func (j *journal) start(ctx context.Context, message string, kind event) (_ evid
 	}
 	defer j.forget(number)
 
-	waiting, cancel := context.WithTimeoutCause(ctx, patience, errors.New("no answer from the broker"))
+	waiting, cancel := context.WithTimeoutCause(ctx, patience, errNoAnswer)
 	defer cancel()
 	err := j.append(waiting, record{Event: kind, Message: message, Number: number})
 	if err == nil {
@@ -162,7 +182,7 @@ func (j *journal) forget(number uint64) {
 }
 
 func (j *journal) reader() func([]byte) {
-	state := docket{}
+	state := docket{map[string]map[string]bool{}, map[string]intake.Progress{}}
 	return func(encoded []byte) {
 		var r record
 		if json.Unmarshal(encoded, &r) != nil || r.Version != 1 {
@@ -186,19 +206,19 @@ func (j *journal) fail(err error) {
 	defer j.mu.Unlock()
 	if time.Since(j.failedAt) >= respite {
 		j.failedAt = time.Now()
-		j.log.Warn("the journal is unavailable, so crash isolation is off for now", "error", err)
+		j.log.Warn("the journal is unavailable, so crashes and retries in place go uncounted for now", "error", err)
 	}
 }
 
-// end records, in the background, that a run is over.
-func (j *journal) end(message string) (stored <-chan struct{}) {
+// later stores a record in the background.
+func (j *journal) later(r record) (stored <-chan struct{}) {
 	done := make(chan struct{})
 	j.ending.Go(func() {
 		defer close(done)
 		ctx, cancel := context.WithTimeout(j.open, endTime)
 		defer cancel()
 		for schedule := intake.NewBackOff(); ; {
-			err := j.append(ctx, record{Event: ended, Message: message})
+			err := j.append(ctx, r)
 			if err == nil || errors.Is(err, driver.ErrClosed) || !intake.Sleep(ctx, schedule.NextBackOff()) {
 				return
 			}
@@ -208,9 +228,16 @@ func (j *journal) end(message string) (stored <-chan struct{}) {
 }
 
 func (j *journal) await(stored <-chan struct{}) {
+	j.mu.Lock()
+	failing := time.Since(j.failedAt) < respite
+	j.mu.Unlock()
+	if failing {
+		return
+	}
 	select {
 	case <-stored:
 	case <-time.After(patience):
+		j.fail(errNoAnswer)
 	}
 }
 

@@ -65,10 +65,11 @@ func (p Processors) AddEventHandlers(config cqrs.EventProcessorConfig, handlers 
 }
 
 // AddEventGroup does what a cqrs.EventGroupProcessor's AddHandlersGroup does.
-// Concurrency defaults to 1, as a group exists to take events in turn.
+// Its route is Ordered, as a group exists to take events in turn, unless it sets
+// Concurrency, Key or IgnoreKeys.
 func (p Processors) AddEventGroup(config cqrs.EventGroupProcessorConfig, group string, handlers ...cqrs.GroupEventHandler) error {
 	c := newCollector(config.SubscriberConstructor != nil)
-	c.concurrency = 1
+	c.ordered = true
 	config.SubscriberConstructor = noSubscriber[cqrs.EventGroupProcessorSubscriberConstructorParams]
 	config.GenerateSubscribeTopic = noteTopic(c, config.GenerateSubscribeTopic,
 		func(params cqrs.EventGroupProcessorGenerateSubscribeTopicParams) string { return params.EventGroupName })
@@ -87,7 +88,7 @@ func (p Processors) AddEventGroup(config cqrs.EventGroupProcessorConfig, group s
 type collector struct {
 	scratch       *message.Router
 	topics        map[string]string // by handler name
-	concurrency   int
+	ordered       bool
 	hadSubscriber bool
 }
 
@@ -142,7 +143,7 @@ func (p Processors) addRoutes(c *collector, err error) error {
 			route = p.Route(name)
 		}
 		route.Topic, route.Group, route.Name = c.topics[name], cmp.Or(route.Group, name), cmp.Or(route.Name, name)
-		route.Concurrency = cmp.Or(route.Concurrency, c.concurrency)
+		route.Ordered = route.Ordered || c.ordered && route.Concurrency == 0 && route.Key == nil && !route.IgnoreKeys
 		err := p.Router.Handle(route, func(msg *message.Message) error {
 			_, err := process(msg)
 			if failed, ok := errors.AsType[handlerError](err); ok {

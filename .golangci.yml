@@ -56,6 +56,10 @@ linters:
           deny:
             - { pkg: github.com/rabbitmq/amqp091-go, desc: only its adapter imports a broker's client }
             - { pkg: github.com/ThreeDotsLabs/watermill-amqp, desc: only its adapter imports a broker's client }
+        kafka-client:
+          files: ["!**/brokers/kafka/**", "!**/internal/kafkatest/**", "!**/bench/**", "!**/interop/**"]
+          deny:
+            - { pkg: github.com/twmb/franz-go, desc: only its adapter imports a broker's client }
         sqlite-client:
           files: ["!**/brokers/sqlite/**"]
           deny:
@@ -80,7 +84,7 @@ linters:
   exclusions:
     presets: [std-error-handling] # an unchecked deferred Close
     rules:
-      - path: (_test\.go|internal/rig/|internal/rabbittest/|brokertest/|bench/)
+      - path: (_test\.go|internal/rig/|internal/rabbittest/|internal/kafkatest/|brokertest/|bench/)
         linters: [gosec]
         text: (G101|G204|G304|G702|G703|G704) # Tests hold made-up passwords, and use their own files, programs and servers.
 

@@ -76,9 +76,17 @@ type Delivery struct {
 	Tag     uint64
 	// Redelivered is set if the message may have been delivered before.
 	Redelivered bool
+	// Position is set for a delivery from a topic that is a partitioned log.
+	Position *Position
 	// Revoked, if set, ends when the broker wants this delivery back while the stream
 	// goes on, as in a rebalance. Settle it soon; acknowledging it still counts for a while.
 	Revoked context.Context //nolint:containedctx // It is the delivery's lifetime.
+}
+
+// Position is a message's place in a log.
+type Position struct {
+	Partition int32
+	Offset    int64
 }
 
 // Destination says where a message goes.

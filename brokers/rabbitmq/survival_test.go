@@ -48,8 +48,8 @@ func TestMemoryAlarm(t *testing.T) {
 	rabbittest.Require(t)
 	t.Parallel()
 	for _, node := range []string{"rabbitmq", "rabbitmq3"} {
-		nodes := rabbittest.StartNodes(t, node)
-		host := nodes.Host(node)
+		nodes := rig.StartNodes(t, node)
+		host := rabbittest.HostOn(t, nodes, node)
 		service, producer := host.Open(t), host.Open(t)
 		for _, topic := range []string{"orders", "bulk"} {
 			rig.Must(t, producer.Declare(t.Context(), brokers.Subscription{Topic: topic}))

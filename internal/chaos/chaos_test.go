@@ -92,10 +92,10 @@ func TestRabbitMQ(t *testing.T) {
 
 func testRabbitMQ(t *testing.T, names []string, options string) {
 	t.Helper()
-	nodes := rabbittest.StartNodes(t, names...)
+	nodes := rig.StartNodes(t, names...)
 	var hosts []*rabbittest.Host
 	for _, name := range names {
-		hosts = append(hosts, nodes.Host(name))
+		hosts = append(hosts, rabbittest.HostOn(t, nodes, name))
 	}
 	proxy, harmed := hosts[0].Proxy(t, hosts[1:]...)
 	_, safe := hosts[0].Proxy(t, hosts[1:]...)

@@ -10,10 +10,8 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -22,9 +20,6 @@ import (
 	_ "github.com/tailrace-go/tailrace/brokers/rabbitmq" // for Host.Open
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
-
-// Variable names the folder that scripts/broker keeps the tests' brokers in.
-const Variable = "TAILRACE_TEST_BROKERS"
 
 // Host is a virtual host that is deleted when its test ends.
 type Host struct {
@@ -36,25 +31,10 @@ type Host struct {
 	URL  string
 }
 
-var announceSkip = sync.OnceFunc(func() {
-	// go test hides what a passing package prints, unless it is run with -v.
-	if terminal, err := os.OpenFile("/dev/tty", os.O_WRONLY, 0); err == nil {
-		defer terminal.Close()
-		fmt.Fprintf(terminal, "%s: %s\n", filepath.Base(os.Args[0]), skipReason)
-	}
-})
-
-const skipReason = "skipped the tests on RabbitMQ 4.2.5 and 3.10.8; `make test` starts both and runs them"
-
 // Require skips a test that needs RabbitMQ unless the nodes were started, and returns their folder.
 func Require(t *testing.T) string {
 	t.Helper()
-	dir := os.Getenv(Variable)
-	if dir == "" {
-		announceSkip()
-		t.Skip(skipReason)
-	}
-	return dir
+	return rig.Brokers(t, "RabbitMQ 4.2.5 and 3.10.8")
 }
 
 // Each runs a test on each version of RabbitMQ, in parallel with other such tests.
@@ -87,9 +67,7 @@ func (h *Host) IsV3() bool { return h.Node == "rabbitmq3" }
 // File returns one of the files that scripts/broker wrote about the node.
 func (h *Host) File(t *testing.T, name string) string {
 	t.Helper()
-	content, err := os.ReadFile(filepath.Join(h.Dir, name))
-	rig.Must(t, err)
-	return strings.TrimSpace(string(content))
+	return rig.ReadLine(t, filepath.Join(h.Dir, name))
 }
 
 var client = http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: rig.Patience}

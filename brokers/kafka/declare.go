@@ -1,0 +1,77 @@
+package kafka
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+)
+
+func (k *kafka) Declare(ctx context.Context, sub driver.Subscription) ([]string, error) {
+	if err := sub.RefuseLimits("Kafka"); err != nil {
+		return nil, err
+	}
+	source, err := k.ensure(ctx, escape(sub.Topic), &blueprint{partitions: k.config.Partitions})
+	if err == nil && source.forbids(kadm.OpRead) {
+		err = fmt.Errorf("this user may not read topic %q", escape(sub.Topic))
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	own := append(consumedTopics(sub)[1:], parkingTopic(sub))
+	warnings := make([]string, len(own)+1)
+	var declaring errgroup.Group
+	for i, name := range own {
+		declaring.Go(func() (err error) {
+			warnings[i], err = k.declareOwn(ctx, sub, name)
+			return err
+		})
+	}
+	if _, err := k.ensure(ctx, journalTopic(sub), journalBlueprint); err != nil {
+		warnings[len(own)] = fmt.Sprintf("without its journal, a message that kills the process is never parked, "+
+			"and a restart resets the attempts of one with a key: %v", err)
+	}
+	if err := declaring.Wait(); err != nil {
+		return nil, err
+	}
+	var said []string
+	for _, warning := range warnings {
+		if warning != "" {
+			said = append(said, warning)
+		}
+	}
+	return said, nil
+}
+
+func (k *kafka) declareOwn(ctx context.Context, sub driver.Subscription, name string) (warning string, err error) {
+	t, err := k.ensure(ctx, name, k.ownBlueprint(sub))
+	switch {
+	case err != nil:
+		return "", err
+	case t.forbids(kadm.OpWrite) && name != replayTopic(sub.Queue):
+		return "", fmt.Errorf("this user may not write to topic %q", name)
+	case t.forbids(kadm.OpRead) && name != parkingTopic(sub):
+		return "", fmt.Errorf("this user may not read topic %q", name)
+	case t.settings == nil:
+		return fmt.Sprintf("this user cannot read the settings of topic %q; it discards unhandled records "+
+			"unless it has retention.ms=-1, retention.bytes=-1 and cleanup.policy=delete", name), nil
+	case !t.keepsEverything():
+		return fmt.Sprintf("topic %q discards unhandled records by its retention or compaction: kafka-configs.sh --alter --topic %[1]s "+
+			"--add-config retention.ms=-1,retention.bytes=-1,cleanup.policy=delete", name), nil
+	default:
+		return "", nil
+	}
+}
+
+// ownBlueprint spreads retries over the replicas, without the cost of a very wide topic several times over.
+func (k *kafka) ownBlueprint(sub driver.Subscription) *blueprint {
+	partitions := k.config.Partitions
+	if source, known := k.knownTopic(escape(sub.Topic)); known {
+		partitions = min(partitions, source.partitions)
+	}
+	return keeping(partitions)
+}

@@ -1,0 +1,103 @@
+package kafka
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+)
+
+// kafka is the driver. Its own client produces and administers; each stream and scan has another.
+type kafka struct {
+	config  Config
+	client  *kgo.Client
+	admin   *kadm.Client
+	open    context.Context //nolint:containedctx // It is the driver's lifetime.
+	shut    context.CancelFunc
+	lookups singleflight.Group
+
+	mu       sync.Mutex
+	topics   map[string]topic
+	removals map[string]*removals // by parking topic
+	streams  map[*stream]struct{}
+}
+
+var (
+	_ driver.HeaderLimiter = (*kafka)(nil)
+	_ driver.Journal       = (*kafka)(nil)
+)
+
+func newDriver(config Config) (_ *kafka, err error) {
+	k := &kafka{config: config, topics: map[string]topic{}, removals: map[string]*removals{}, streams: map[*stream]struct{}{}}
+	k.open, k.shut = context.WithCancel(context.Background())
+	k.client, err = k.newClient(k.open,
+		kgo.RequiredAcks(kgo.AllISRAcks()),
+		kgo.ProducerLinger(0),
+		kgo.RecordPartitioner(config.partitioner()),
+		kgo.ProducerBatchMaxBytesFn(k.maxBatchBytes),
+		kgo.MaxBufferedBytes(2*maxRecordBytes),
+		kgo.UnknownTopicRetries(2),
+	)
+	if err != nil {
+		k.shut()
+		return nil, err
+	}
+	k.admin = kadm.NewClient(k.client)
+	return k, nil
+}
+
+// newClient returns a client whose requests end with ctx, so that closing it then cannot hang.
+func (k *kafka) newClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client, error) {
+	common := []kgo.Opt{
+		kgo.SeedBrokers(k.config.Seeds...), kgo.ClientID("tailrace"), kgo.WithContext(ctx),
+		kgo.MetadataMinAge(100 * time.Millisecond), kgo.DisableClientMetrics(),
+	}
+	if k.config.TLS != nil {
+		common = append(common, kgo.DialTLSConfig(k.config.TLS))
+	}
+	if k.config.SASL != nil {
+		common = append(common, kgo.SASL(k.config.SASL))
+	}
+	return kgo.NewClient(slices.Concat(common, k.config.Client, options)...)
+}
+
+// consumerOptions keep the markers of transactions, as they are the only way to see that their offsets hold no message.
+func consumerOptions() []kgo.Opt {
+	const fetchBytes = 8 << 20
+	return []kgo.Opt{
+		kgo.FetchIsolationLevel(kgo.ReadCommitted()), kgo.KeepControlRecords(),
+		kgo.FetchMaxBytes(fetchBytes), kgo.FetchMaxWait(500 * time.Millisecond),
+		kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()),
+	}
+}
+
+func (k *kafka) String() string { return k.config.name() }
+
+// orClosed names the real cause of whatever fails because the driver was closed.
+func (k *kafka) orClosed(err error) error {
+	if err != nil && k.open.Err() != nil {
+		return driver.ErrClosed
+	}
+	return err
+}
+
+func (k *kafka) Close() error {
+	k.mu.Lock()
+	streams := k.streams
+	k.streams = nil
+	k.mu.Unlock()
+	var closing sync.WaitGroup
+	for s := range streams {
+		closing.Go(func() { _ = s.Close() }) // What it could not commit is delivered again.
+	}
+	closing.Wait()
+	k.shut()
+	k.client.Close()
+	return nil
+}

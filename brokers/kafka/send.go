@@ -1,0 +1,151 @@
+package kafka
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+)
+
+// dueReserve is the room that headerDue takes.
+const dueReserve = 48
+
+// address returns a destination's topic, and how to create it if that is ours to do.
+func (k *kafka) address(to driver.Destination) (name string, plan *blueprint) {
+	switch sub := to.Subscription; {
+	case to.Kind == driver.ToTopic:
+		return escape(sub.Topic), nil
+	case to.Kind == driver.ToParking:
+		return parkingTopic(sub), k.ownBlueprint(sub)
+	case to.Delay > 0:
+		return retryTopic(sub, to.Delay), k.ownBlueprint(sub)
+	default:
+		return replayTopic(sub.Queue), nil
+	}
+}
+
+func (k *kafka) HeaderRoom(to driver.Destination, message *deadletter.Envelope) int {
+	names := retryTopics(to.Subscription)
+	if to.Kind != driver.ToQueue || to.Subscription.RetryQueue == "" {
+		name, _ := k.address(to)
+		names = []string{name}
+	}
+	limit := math.MaxInt
+	for _, name := range names {
+		t, known := k.knownTopic(name)
+		if !known && to.Kind == driver.ToQueue { // A replay has not looked yet, and the topic is most likely ours.
+			return ownRecordBytes
+		}
+		limit = min(limit, t.maxBytes())
+	}
+	record, err := toRecord("", message, math.MaxInt)
+	if err != nil {
+		return 0
+	}
+	return limit - recordSize(record) - dueReserve
+}
+
+func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
+	name, plan := k.address(to)
+	due := time.Now().Add(to.Delay)
+	errs := k.produce(ctx, name, plan, len(messages), func(i, limit int) (*kgo.Record, error) {
+		if to.Kind == driver.ToTopic {
+			limit = math.MaxInt // A new message is refused rather than changed.
+		}
+		record, err := toRecord(name, &messages[i], limit-dueReserve)
+		if err == nil && to.Delay > 0 {
+			record.Headers = append(record.Headers, dueHeader(due))
+		}
+		return record, err
+	})
+	for i, err := range errs {
+		if missing := errors.Is(err, driver.ErrQueueNotFound); missing && to.Kind == driver.ToTopic {
+			errs[i] = fmt.Errorf("%w: the topic does not exist", driver.ErrNoSubscription)
+		} else if missing && to.Kind == driver.ToQueue {
+			errs[i] = fmt.Errorf("%w: %q is no Tailrace subscription", driver.ErrQueueNotFound, to.Subscription.Queue)
+		}
+	}
+	return errs
+}
+
+// produce stores n records in a topic. If that turns out to be deleted, it looks once more.
+func (k *kafka) produce(ctx context.Context, name string, plan *blueprint, n int, build func(i, limit int) (*kgo.Record, error)) []error {
+	errs, pending := make([]error, n), func(error) bool { return true }
+	t, known := k.knownTopic(name)
+	for range 2 {
+		var err error
+		if !known {
+			t, err = k.ensure(ctx, name, plan)
+		}
+		records := make([]*kgo.Record, n)
+		for i := 0; i < n && err == nil; i++ {
+			if pending(errs[i]) {
+				records[i], err = build(i, t.maxBytes())
+			}
+		}
+		if err != nil {
+			for i := range errs {
+				if pending(errs[i]) {
+					errs[i] = err
+				}
+			}
+			return errs
+		}
+		k.store(ctx, records, errs, t)
+		if known, pending = false, isStale; !slices.ContainsFunc(errs, isStale) {
+			break
+		}
+	}
+	if slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
+		return errs
+	}
+	return nil
+}
+
+// isStale matches the failures of a write to a topic that is gone, or was made anew.
+func isStale(err error) bool {
+	return isUnknownTopic(err) || errors.Is(err, kerr.InconsistentTopicID) || err != nil && err.Error() == "topic purged while buffered"
+}
+
+// store records the outcome of each record that is not nil.
+func (k *kafka) store(ctx context.Context, records []*kgo.Record, errs []error, t topic) {
+	type outcome struct {
+		index int
+		err   error
+	}
+	unconfirmed := errors.New("unconfirmed")
+	outcomes, waiting := make(chan outcome, len(records)), 0
+	// The client fails a whole batch when the context of its first record ends, and callers share batches.
+	shared := context.WithoutCancel(ctx)
+	for i, record := range records {
+		if record != nil {
+			errs[i], record.Context = unconfirmed, shared
+			waiting++
+			k.client.Produce(ctx, record, func(_ *kgo.Record, err error) { outcomes <- outcome{i, err} })
+		}
+	}
+	for ; waiting > 0; waiting-- {
+		select {
+		case result := <-outcomes:
+			if errs[result.index] = k.orClosed(result.err); errors.Is(result.err, kerr.MessageTooLarge) {
+				errs[result.index] = fmt.Errorf("the record is about %d bytes; the topic's limit is %d: %w",
+					recordSize(records[result.index]), t.maxBytes(), result.err)
+			}
+		case <-ctx.Done():
+			for i := range errs {
+				if errors.Is(errs[i], unconfirmed) {
+					errs[i] = fmt.Errorf("no confirm from Kafka: %w", ctx.Err())
+				}
+			}
+			return
+		}
+	}
+}

@@ -19,7 +19,7 @@ import (
 )
 
 var (
-	java    = flag.Bool("java", false, "run the Java programs, which must be built, on the brokers in $"+rabbittest.Variable)
+	java    = flag.Bool("java", false, "run the Java programs, which must be built, on the brokers in $TAILRACE_TEST_BROKERS")
 	capture = flag.Bool("capture", false, "write the frameworks' letters to deadletter/testdata")
 	prefix  = flag.String("prefix", "orders", "the start of every topic's and queue's name")
 )

@@ -76,6 +76,17 @@ type Delivery struct {
 	Tag     uint64
 	// Redelivered is set if the message may have been delivered before.
 	Redelivered bool
+	// Position is set for a delivery from a topic that is a partitioned log.
+	Position *Position
+	// Revoked, if set, ends when the broker wants this delivery back while the stream
+	// goes on, as in a rebalance. Settle it soon; acknowledging it still counts for a while.
+	Revoked context.Context //nolint:containedctx // It is the delivery's lifetime.
+}
+
+// Position is a message's place in a log.
+type Position struct {
+	Partition int32
+	Offset    int64
 }
 
 // Destination says where a message goes.
@@ -144,6 +155,12 @@ type Journal interface {
 	// Tail passes every record to visit, in the one order that all readers see,
 	// from the oldest and then as they come. It returns why it had to stop.
 	Tail(ctx context.Context, sub Subscription, visit func(record []byte)) error
+}
+
+// Undelayed is a Driver that cannot send to one subscription, or after a delay.
+// Its messages wait for their retries in place.
+type Undelayed interface {
+	RetriesInPlace()
 }
 
 // HeaderLimiter is a Driver whose broker limits the size of headers.

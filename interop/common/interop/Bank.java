@@ -17,6 +17,14 @@ final class Bank {
         System.out.println("processed " + consumer + " " + order);
     }
 
+    /** Keeps a framework's threads from outliving a main thread that failed. */
+    static void exitOnFailure() {
+        Thread.currentThread().setUncaughtExceptionHandler((thread, failure) -> {
+            failure.printStackTrace();
+            Runtime.getRuntime().halt(1);
+        });
+    }
+
     /** Repairs the consumer that each line of standard input names, until the input ends. */
     static void takeRepairs() throws IOException {
         var input = new BufferedReader(new InputStreamReader(System.in));

@@ -18,6 +18,7 @@ import org.apache.kafka.streams.kstream.Consumed;
 /** A standalone Connect worker and a Streams application, and two orders for each. Its files go in the working directory. */
 public class ApacheConsumers {
     public static void main(String[] args) throws Exception {
+        Bank.exitOnFailure();
         String prefix = args[0], servers = args[1];
         Map<String, Object> settings = Map.of("bootstrap.servers", servers);
         try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer())) {

@@ -25,14 +25,15 @@ import org.springframework.util.backoff.FixedBackOff;
 @SpringBootApplication
 public class SpringConsumers {
     public static void main(String[] args) throws Exception {
+        Bank.exitOnFailure();
         var context = SpringApplication.run(SpringConsumers.class, args);
         String prefix = context.getEnvironment().getRequiredProperty("prefix");
-        @SuppressWarnings("unchecked")
-        KafkaTemplate<String, String> kafka = context.getBean("kafkaTemplate", KafkaTemplate.class);
+        @SuppressWarnings("unchecked") // The Kafka binder makes bytes the default for the whole application.
+        KafkaTemplate<byte[], byte[]> kafka = context.getBean("kafkaTemplate", KafkaTemplate.class);
         var rabbit = context.getBean(RabbitTemplate.class);
         for (String order : List.of("order-1", "order-2")) {
             for (String topic : List.of("-plain", "-retryable", "-stream")) {
-                kafka.send(prefix + topic, "customer-7", order).get();
+                kafka.send(prefix + topic, "customer-7".getBytes(), order.getBytes()).get();
             }
             rabbit.convertAndSend(prefix + "-amqp", "eu.created", order);
             rabbit.convertAndSend(prefix + "-stream", "eu.created", order);
@@ -77,12 +78,12 @@ public class SpringConsumers {
     }
 
     @Bean
-    static Consumer<String> streamKafka() {
+    Consumer<String> streamKafka() {
         return order -> Bank.charge("spring-cloud-stream-kafka", order);
     }
 
     @Bean
-    static Consumer<String> streamRabbit() {
+    Consumer<String> streamRabbit() {
         return order -> Bank.charge("spring-cloud-stream-rabbit", order);
     }
 }

@@ -190,6 +190,12 @@ func TestSpringKafkaVariants(t *testing.T) {
 	rig.Equal(t, "a key's error", key.Error, deadletter.Error{Type: "a.BadKey", Message: "no; really"})
 }
 
+func TestSpringAMQPReportsTheDirectCause(t *testing.T) {
+	const stack = "a.Wrapper: Listener threw\n\tat a.b()\nCaused by: a.Declined: no\nreally\n\tat a.c()\nCaused by: a.Root: deep\n"
+	letter := deadletter.Read(bare("x-exception-message", "no\nreally", "x-exception-stacktrace", stack), "anywhere")
+	rig.Equal(t, "error", letter.Error, deadletter.Error{Type: "a.Declined", Message: "no\nreally", Stack: stack})
+}
+
 func TestOriginFromTheQueuesName(t *testing.T) {
 	for _, queue := range []string{"orders.dlq", "orders-dlt", "orders.DLT", "orders_error", "orders_skipped", "orders-DLQ", "orders.dead-letter"} {
 		letter := deadletter.Read(deadletter.Envelope{}, queue)

@@ -91,9 +91,10 @@ func (h Headers) count(name string) Count {
 
 var javaThrowable = regexp.MustCompile(`^(?:Caused by: )?((?:[\w$]+\.)+[\w$]+)(?:: (.*?))?\r?$`)
 
-// rootCause returns the class and the first line of the innermost exception in a Java stack trace.
-func rootCause(stack string) (class, message string) {
-	stack = stack[strings.LastIndex(stack, "\nCaused by: ")+1:]
+// directCause returns the class and the first line of what the outermost
+// exception in a Java stack trace wraps, or else of that exception itself.
+func directCause(stack string) (class, message string) {
+	stack = stack[strings.Index(stack, "\nCaused by: ")+1:]
 	line, _, whole := strings.Cut(stack, "\n")
 	if match := javaThrowable.FindStringSubmatch(line); match != nil && whole { // A cut line may hold half a name.
 		return asLabel(match[1]), match[2]

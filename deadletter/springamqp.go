@@ -1,6 +1,9 @@
 package deadletter
 
-import "cmp"
+import (
+	"cmp"
+	"strings"
+)
 
 const (
 	springExchange   = "x-original-exchange"
@@ -34,9 +37,13 @@ func readRepublished(h Headers) (f Failure, found bool) {
 	return f, h.has(named(springRoutingKey)) || h.has(named(springMessage, springStack)) && !h.has(isKafkaBinderHeader)
 }
 
-// springError prefers the stack trace, as the message may be that of a wrapper.
+// springError takes the class from the stack trace, and a wrapper's text off the message.
 func springError(h Headers) Error {
 	stack := h.prose(springStack)
-	class, message := rootCause(stack)
-	return Error{Type: class, Message: cmp.Or(message, h.prose(springMessage)), Stack: stack}
+	class, cause := directCause(stack)
+	message := cmp.Or(h.prose(springMessage), cause)
+	if i := strings.Index(message, "; "+cause); i >= 0 && cause != "" {
+		message = message[i+len("; "):]
+	}
+	return Error{Type: class, Message: message, Stack: stack}
 }

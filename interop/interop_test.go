@@ -14,14 +14,12 @@ import (
 	_ "github.com/tailrace-go/tailrace/brokers/all"
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
-	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
 
 var (
 	java    = flag.Bool("java", false, "run the Java programs, which must be built, on the brokers in $TAILRACE_TEST_BROKERS")
 	capture = flag.Bool("capture", false, "write the frameworks' letters to deadletter/testdata")
-	prefix  = flag.String("prefix", "orders", "the start of every topic's and queue's name")
 )
 
 // consumer is one framework's consumer. It processes order-1, and parks order-2.
@@ -43,9 +41,10 @@ func TestFrameworks(t *testing.T) {
 	if !*java {
 		t.Skip("`make interop` builds the Java programs, starts their brokers and runs this")
 	}
-	dir := rabbittest.Require(t)
-	kafka, rabbit := readFile(t, dir, "kafka", "url"), readFile(t, dir, "rabbitmq", "url")
-	servers, p := strings.TrimPrefix(kafka, "kafka://"), *prefix
+	const p = "orders" // the start of every topic's and queue's name
+	dir := rig.Brokers(t, "Kafka and RabbitMQ")
+	kafka, rabbit := rig.ReadLine(t, filepath.Join(dir, "kafka", "url")), rig.ReadLine(t, filepath.Join(dir, "rabbitmq", "url"))
+	servers := strings.TrimPrefix(kafka, "kafka://")
 	spring := startJava(t, "spring", "SpringConsumers", "--prefix="+p, "--spring.kafka.bootstrap-servers="+servers,
 		"--spring.rabbitmq.addresses="+strings.TrimSuffix(rabbit, "/"))
 	apache := startJava(t, "apache", "ApacheConsumers", p, servers)

@@ -29,7 +29,7 @@ func startJava(t *testing.T, module, class string, args ...string) *program {
 	t.Helper()
 	target, err := filepath.Abs(filepath.Join(module, "target"))
 	rig.Must(t, err)
-	classpath := filepath.Join(target, "classes") + string(os.PathListSeparator) + readFile(t, target, "classpath")
+	classpath := filepath.Join(target, "classes") + string(os.PathListSeparator) + rig.ReadLine(t, filepath.Join(target, "classpath"))
 	command := exec.CommandContext(t.Context(), "java", append([]string{
 		"-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
 		"-cp", classpath, "interop." + class,
@@ -92,11 +92,4 @@ func (p *program) repair(t *testing.T, consumer string) {
 	_, err := fmt.Fprintln(p.input, consumer)
 	rig.Must(t, err)
 	p.await(t, "repaired "+consumer)
-}
-
-func readFile(t *testing.T, path ...string) string {
-	t.Helper()
-	content, err := os.ReadFile(filepath.Join(path...))
-	rig.Must(t, err)
-	return strings.TrimSpace(string(content))
 }

@@ -107,10 +107,8 @@ func (p *parker) store(ctx context.Context, j *journey) error {
 	}
 	parked, _ := j.letter.Encode(math.MaxInt)
 	return hold.Until(ctx, func() error {
-		msg := convert.ToMessage(&parked, func(string) bool { return false })
-		if msg.SetContext(ctx); parked.Key != nil {
-			brokers.SetKey(msg, string(parked.Key))
-		}
+		msg := convert.ToMessageWhole(&parked)
+		msg.SetContext(ctx)
 		return p.Publisher.Publish(topic, msg)
 	})
 }

@@ -14,7 +14,7 @@ var errDown = errors.New("the dependency is down")
 
 func TestMain(m *testing.M) {
 	brokertest.ServeIfChild()
-	goleak.VerifyTestMain(m)
+	goleak.VerifyTestMain(m, kafkatest.SaramaMetrics)
 }
 
 func TestPromises(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/kafkatest"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
@@ -27,6 +28,13 @@ func TestOnSQLite(t *testing.T) { testStory(t, "sqlite:"+filepath.Join(t.TempDir
 
 func TestOnRabbitMQ(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) { testStory(t, host.URL) })
+}
+
+func TestOnKafka(t *testing.T) {
+	rig.Brokers(t, "Kafka")
+	t.Parallel()
+	// Its topics have fixed names, so it gets a Kafka of its own.
+	testStory(t, kafkatest.In(t, rig.StartNodes(t, "kafka").Dir).URL)
 }
 
 func testStory(t *testing.T, url string) {

@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -36,6 +35,7 @@ func (tr *trial) mustLoseNothing() {
 	result := tr.run(*messages, cmp.Or(*faults, len(tr.faults)))
 	if result.confirmed != *messages || len(result.lost)+len(result.healthyParked) > 0 {
 		tr.t.Errorf("lost %.500s; healthy but parked %.500s", strings.Join(result.lost, " "), strings.Join(result.healthyParked, " "))
+		tr.t.Log(strings.Join(tr.diary, "\n"))
 		log, err := os.ReadFile(tr.spec.Log)
 		rig.Must(tr.t, err)
 		kept := filepath.Join(tr.t.ArtifactDir(), "services.log")
@@ -86,7 +86,10 @@ func TestRabbitMQ(t *testing.T) {
 		"4.2-classic": {nodes: []string{"rabbitmq"}, options: "&queue_type=classic"},
 		"4.2-cluster": {nodes: []string{"rabbitmq-node1", "rabbitmq-node2", "rabbitmq-node3"}},
 	} {
-		t.Run(name, func(t *testing.T) { testRabbitMQ(t, c.nodes, "heartbeat=2"+c.options) })
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			testRabbitMQ(t, c.nodes, "heartbeat=2"+c.options)
+		})
 	}
 }
 
@@ -116,15 +119,11 @@ func testRabbitMQ(t *testing.T, names []string, options string) {
 		nodes.Run("start", victim)
 	}}
 	deleteParking := fault{"delete parking queue", func(tr *trial) {
-		// Letters that are deleted with their queue are no loss of ours, so the services wait while they are counted.
-		tr.signalServices(syscall.SIGSTOP)
-		defer tr.signalServices(syscall.SIGCONT)
-		rig.Poll(t, "the parking queue to be empty", func() bool {
-			time.Sleep(150 * time.Millisecond) // for copies that are still in the sockets
-			collected, err := tr.collectLetters()
-			return err == nil && collected == 0
+		tr.whileFrozenAndCollected(func() {
+			if uncounted := safe.Dial(t).Delete(parkingQueue); uncounted > 0 {
+				t.Errorf("%d letters were deleted with their queue before the ledger saw them", uncounted)
+			}
 		})
-		safe.Dial(t).Delete(parkingQueue)
 	}}
 	faults := []fault{
 		killService, killBroker, deleteParking,
@@ -136,6 +135,16 @@ func testRabbitMQ(t *testing.T, names []string, options string) {
 	}
 	tr := newTrial(t, harmed.With(options).URL, safe.With(options).URL, faults...)
 	tr.quiet = 4 * time.Minute // RabbitMQ sends a due retry again only 3 minutes after its first try went unconfirmed.
+	if hosts[0].IsV3() {
+		// Whoever its client is, RabbitMQ 3.10 loses the confirmed messages of a quorum queue
+		// that was created a moment before a kill -9. So the kill waits until none is new.
+		tr.beforeRound = func(next fault) {
+			if next.name == killBroker.name {
+				tr.awaitEmptyQueues()
+				time.Sleep(3 * time.Second)
+			}
+		}
+	}
 	tr.mustLoseNothing()
 }
 

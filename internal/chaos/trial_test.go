@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -44,7 +45,11 @@ type trial struct {
 	// producer meets the faults that the services do. operator is out of the proxy's reach.
 	producer, operator *brokers.Broker
 	ledger             *ledger
-	services           [replicas]*child.Process
+	// beforeRound is optional.
+	beforeRound func(fault)
+	// diary lists the faults, for a run that fails.
+	diary    []string
+	services [replicas]*child.Process
 }
 
 func newTrial(t *testing.T, url, operatorURL string, faults ...fault) *trial {
@@ -68,13 +73,19 @@ func (tr *trial) run(messages, faults int) audit {
 	rig.Must(tr.t, tr.operator.Declare(tr.t.Context(), brokers.Subscription{Topic: topic}))
 	var deck []fault
 	injected := map[string]int{}
-	for round := range faults {
+	rounds := faults + 1
+	tr.superviseServices()
+	tr.round(0, messages/rounds, fault{"none, while the queues are created", func(*trial) {}})
+	for round := 1; round < rounds; round++ {
 		if len(deck) == 0 {
 			deck = slices.Clone(tr.faults)
 			tr.random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
 		}
 		tr.superviseServices()
-		tr.round(messages*round/faults, messages*(round+1)/faults, deck[0])
+		if tr.beforeRound != nil {
+			tr.beforeRound(deck[0])
+		}
+		tr.round(messages*round/rounds, messages*(round+1)/rounds, deck[0])
 		injected[deck[0].name]++
 		deck = deck[1:]
 	}
@@ -90,6 +101,7 @@ func (tr *trial) round(first, end int, f fault) {
 	var publishing sync.WaitGroup
 	publishing.Go(func() { tr.publish(ctx, first, end) })
 	time.Sleep(streamTime/2 + time.Duration(tr.random.Int64N(int64(streamTime/2))))
+	tr.diary = append(tr.diary, fmt.Sprintf("%s, from message %d: %s", time.Now().Format(time.TimeOnly), first, f.name))
 	f.inject(tr)
 	publishing.Wait()
 	if ctx.Err() != nil {
@@ -164,6 +176,28 @@ func (tr *trial) collectLetters() (collected int, err error) {
 	return collected, err
 }
 
+// whileFrozenAndCollected stops the services while the parking queue is counted and
+// then deleted. Letters that go with their queue are no loss of ours.
+func (tr *trial) whileFrozenAndCollected(deleteQueue func()) {
+	tr.t.Helper()
+	tr.signalServices(syscall.SIGSTOP)
+	defer tr.signalServices(syscall.SIGCONT)
+	rig.Poll(tr.t, "the parking queue to be empty", func() bool {
+		time.Sleep(150 * time.Millisecond) // for copies that are still in the sockets
+		collected, err := tr.collectLetters()
+		return err == nil && collected == 0
+	})
+	deleteQueue()
+}
+
+func (tr *trial) awaitEmptyQueues() {
+	tr.t.Helper()
+	rig.Poll(tr.t, "the queues to empty", func() bool {
+		stats, err := tr.stats()
+		return err == nil && stats.Ready+stats.Waiting == 0
+	})
+}
+
 // settle waits until every message has ended, or nothing more does.
 func (tr *trial) settle() audit {
 	tr.t.Helper()
@@ -176,10 +210,7 @@ func (tr *trial) settle() audit {
 		}
 	}
 	// Duplicates, and letters that should not be, may still be on their way.
-	rig.Poll(tr.t, "the queues to empty", func() bool {
-		stats, err := tr.stats()
-		return err == nil && stats.Ready+stats.Waiting == 0
-	})
+	tr.awaitEmptyQueues()
 	tr.signalServices(syscall.SIGTERM)
 	for _, service := range tr.services {
 		rig.Receive(tr.t, "a service to stop", service.Done)

@@ -47,6 +47,15 @@ func ToMessage(envelope *deadletter.Envelope, hidden func(name string) bool) *me
 	return msg
 }
 
+// ToMessageWhole hides nothing, and is the reverse of ToEnvelope.
+func ToMessageWhole(envelope *deadletter.Envelope) *message.Message {
+	msg := ToMessage(envelope, func(string) bool { return false })
+	if envelope.Key != nil {
+		msg.Metadata[KeyMetadata] = string(envelope.Key)
+	}
+	return msg
+}
+
 // isAMQPRouting matches the CC list. A handler that copied it to its output as
 // text would have that output refused by RabbitMQ.
 func isAMQPRouting(header deadletter.Header) bool {

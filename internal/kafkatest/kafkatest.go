@@ -11,11 +11,15 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"go.uber.org/goleak"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	_ "github.com/tailrace-go/tailrace/brokers/kafka" // for Cluster.Open
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
+
+// SaramaMetrics excuses a goroutine that watermill-kafka's client starts once, and never ends.
+var SaramaMetrics = goleak.IgnoreAnyFunction("github.com/rcrowley/go-metrics.(*meterArbiter).tick")
 
 // Cluster is a Kafka that tests share, each on topics of its own.
 type Cluster struct {

@@ -184,11 +184,12 @@ func (c *Client) Bind(queue, key, exchange string) {
 	rig.Must(c.t, c.QueueBind(queue, key, exchange, false, nil))
 }
 
-// Delete deletes a queue.
-func (c *Client) Delete(queue string) {
+// Delete deletes a queue, and returns how many messages it had.
+func (c *Client) Delete(queue string) int {
 	c.t.Helper()
-	_, err := c.QueueDelete(queue, false, false, false)
+	n, err := c.QueueDelete(queue, false, false, false)
 	rig.Must(c.t, err)
+	return n
 }
 
 // Send publishes a message, and waits for its confirm.

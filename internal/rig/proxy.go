@@ -28,7 +28,13 @@ type pair struct {
 // NewProxy forwards until the test ends, to the upstreams in turn, passing over those that are down.
 func NewProxy(tb testing.TB, upstreams ...string) *Proxy {
 	tb.Helper()
-	listener, err := new(net.ListenConfig).Listen(tb.Context(), "tcp", "127.0.0.1:0")
+	return NewProxyAt(tb, "127.0.0.1:0", upstreams...)
+}
+
+// NewProxyAt is NewProxy on a given address.
+func NewProxyAt(tb testing.TB, address string, upstreams ...string) *Proxy {
+	tb.Helper()
+	listener, err := new(net.ListenConfig).Listen(tb.Context(), "tcp", address)
 	Must(tb, err)
 	p := &Proxy{Address: listener.Addr().String()}
 	accepting := make(chan struct{})

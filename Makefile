@@ -21,8 +21,8 @@ fuzz: ## Fuzz the header readers; ARGS as in ARGS='-fuzztime 10m'
 	go test ./deadletter -run '^$$' -fuzz FuzzReaders -fuzztime 10s $(ARGS)
 
 bench: ## Time Tailrace beside its peers; ARGS go to the program, as in ARGS='-only clean'
-	cd bench && ../scripts/with-brokers rabbitmq -- \
-		sh -c 'go run . -url "$$(cat "$$TAILRACE_TEST_BROKERS/rabbitmq/url")" "$$@"' bench $(ARGS)
+	cd bench && ../scripts/with-brokers rabbitmq kafka -- \
+		sh -c 'go run . -url "$$(cat "$$TAILRACE_TEST_BROKERS/rabbitmq/url")" -kafka "$$(cat "$$TAILRACE_TEST_BROKERS/kafka/url")" "$$@"' bench $(ARGS)
 
 $(LINTER):
 	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINTER_VERSION)

@@ -65,19 +65,21 @@ func (t *trial) runWatermill(a *arena, subscribers, prefetch, channelPool int) f
 	config := watermillConfig(prefetch, channelPool)
 	publisher := get(wamqp.NewPublisher(config, watermill.NopLogger{}))
 	defer publisher.Close()
-	subscriber := get(wamqp.NewSubscriber(config, watermill.NopLogger{}))
+	return t.runStockRouter(publisher, get(wamqp.NewSubscriber(config, watermill.NopLogger{})), a.queue, subscribers)
+}
 
+func (t *trial) runStockRouter(publisher message.Publisher, subscriber message.Subscriber, topic string, subscribers int) float64 {
 	r := message.NewDefaultRouter(nil)
 	if t.poison {
 		r.AddMiddleware(t.countParked)
 	}
-	r.AddMiddleware(get(stock.PoisonQueue(publisher, a.dlq)))
+	r.AddMiddleware(get(stock.PoisonQueue(publisher, topic+".dlq")))
 	if !t.poison {
 		r.AddMiddleware(stock.Retry{MaxRetries: 4, InitialInterval: retryWait, MaxInterval: time.Minute, Multiplier: 5}.Middleware)
 	}
 	r.AddMiddleware(stock.Recoverer)
 	for i := range subscribers {
-		r.AddConsumerHandler(fmt.Sprint(i), a.queue, subscriber, func(msg *message.Message) error { return t.handle(msg.UUID) })
+		r.AddConsumerHandler(fmt.Sprint(i), topic, subscriber, func(msg *message.Message) error { return t.handle(msg.UUID) })
 	}
 	var running sync.WaitGroup
 	running.Go(func() { must(r.Run(context.Background())) })

@@ -1,5 +1,5 @@
 // Command bench times Tailrace beside its peers, and prints a Markdown table.
-// `make bench` starts a RabbitMQ for it. docs/performance.md has the method.
+// `make bench` starts the brokers for it. docs/performance.md has the method.
 package main
 
 import (
@@ -16,6 +16,7 @@ import (
 
 var (
 	brokerURL   = flag.String("url", "", "the `URL` of a RabbitMQ that is used for nothing else")
+	kafkaURL    = flag.String("kafka", "", "the `URL` of a Kafka that is used for nothing else")
 	runs        = flag.Int("runs", 3, "runs of each entrant, of which the median counts")
 	only        = flag.String("only", "", "run only what matches this `regexp` of contest/entrant")
 	payloadSize = flag.Int("payload", 1024, "payload size in `bytes`")
@@ -39,8 +40,8 @@ type entrant struct {
 func main() {
 	log.SetFlags(0)
 	flag.Parse()
-	if *brokerURL == "" {
-		log.Fatal("bench: -url is required; `make bench` starts a broker and passes it")
+	if *brokerURL == "" || *kafkaURL == "" {
+		log.Fatal("bench: -url and -kafka are required; `make bench` starts the brokers and passes them")
 	}
 	selected, err := regexp.Compile(*only)
 	must(err)
@@ -51,7 +52,8 @@ func main() {
 
 	fmt.Printf("%d cores, %d-byte payloads, %d handlers, median of %d\n\n", runtime.NumCPU(), *payloadSize, *workers, *runs)
 	fmt.Println("| Workload | Unit | Tailrace | Peers, and Tailrace ÷ peer |\n|---|---|---|---|")
-	contests := slices.Concat(consumeContests(), timingContests(), publishContests(), triageContests(), sqliteContests(), middlewareContests())
+	contests := slices.Concat(consumeContests(), timingContests(), publishContests(), triageContests(),
+		kafkaContests(), sqliteContests(), middlewareContests())
 	if *memory {
 		contests = memoryContests()
 	}

@@ -34,11 +34,7 @@ func sqliteContests() (contests []contest) {
 			return p.rate(func(n int) { fill(broker, topic, n) })
 		})
 	}
-	add("list", "letters/s", func(broker *brokers.Broker, topic string) float64 {
-		return perSecond(parkBacklog(broker, topic), func() int { return list(broker, topic+".dlq") })
-	})
-	add("replay", "letters/s", func(broker *brokers.Broker, topic string) float64 {
-		return perSecond(parkBacklog(broker, topic), func() int { return replay(broker, topic+".dlq") })
-	})
+	add("list", "letters/s", listRate)
+	add("replay", "letters/s", replayRate)
 	return contests
 }

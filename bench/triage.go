@@ -45,6 +45,14 @@ func replay(broker *brokers.Broker, queue string) int {
 	return get(triage.Replay(context.Background(), broker, queue, options)).Replayed
 }
 
+func listRate(broker *brokers.Broker, topic string) float64 {
+	return perSecond(parkBacklog(broker, topic), func() int { return list(broker, topic+".dlq") })
+}
+
+func replayRate(broker *brokers.Broker, topic string) float64 {
+	return perSecond(parkBacklog(broker, topic), func() int { return replay(broker, topic+".dlq") })
+}
+
 func triageContests() []contest {
 	enter := func(name string, work func(a *arena, n int) int) entrant {
 		return entrant{name, func() float64 {

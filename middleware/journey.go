@@ -177,6 +177,11 @@ func (j *journey) origin() deadletter.Origin {
 	if j.delivery != nil {
 		sub := j.delivery.Subscription()
 		origin.Broker, origin.Topic, origin.Group = j.delivery.BrokerName(), sub.Topic, sub.Group
+		// A retry keeps the place of the record that first failed.
+		origin.Partition, origin.Offset = j.letter.Origin.Partition, j.letter.Origin.Offset
+		if at := j.delivery.Position; at != nil {
+			origin.Partition, origin.Offset = &at.Partition, &at.Offset
+		}
 	}
 	return origin
 }

@@ -3,6 +3,7 @@ package kafka
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"golang.org/x/sync/errgroup"
@@ -22,7 +23,7 @@ func (k *kafka) Declare(ctx context.Context, sub driver.Subscription) ([]string,
 		return nil, err
 	}
 
-	own := append(consumedTopics(sub)[1:], parkingTopic(sub))
+	own := slices.Concat(consumedTopics(sub)[1:], []string{parkingTopic(sub)})
 	warnings := make([]string, len(own)+1)
 	var declaring errgroup.Group
 	for i, name := range own {

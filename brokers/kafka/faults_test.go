@@ -45,6 +45,23 @@ func TestOffsetNeverPassesUnfinishedWork(t *testing.T) {
 	committedAt(100, "tailrace:1 false 0 ")
 }
 
+func TestLetterNamesTheRecordThatFirstFailed(t *testing.T) {
+	cluster, _, route := setUp(t)
+	broker := cluster.With("partitions=1").Open(t)
+	s := rig.Start(t, broker, route, func(msg *message.Message) error {
+		if msg.UUID == "m-000007" {
+			return errors.New("down")
+		}
+		return nil
+	})
+	rig.Publish(t, broker, route.Topic, rig.IDs("m", 10)...)
+	s.AwaitParked(1)
+	letter := rig.OnlyLetter(t, broker, route.Topic+".dlq")
+	rig.Equal(t, "attempts", letter.Attempts, 3)
+	rig.Equal(t, "partition", letter.Origin.Partition, new(int32(0)))
+	rig.Equal(t, "offset", letter.Origin.Offset, new(int64(7)))
+}
+
 func TestOwnTopicsNeverExpire(t *testing.T) {
 	cluster, plain, route := setUp(t)
 	rig.Equal(t, "warnings", rig.Start(t, cluster.Open(t), route, rig.Succeed).Stop().Log, "")

@@ -97,7 +97,7 @@ func (c *Config) partitioner() kgo.Partitioner {
 	}
 	return kgo.StickyKeyPartitioner(kgo.SaramaCompatHasher(func(key []byte) uint32 {
 		hash := fnv.New32a()
-		hash.Write(key)
+		_, _ = hash.Write(key) // A hash never fails.
 		return hash.Sum32()
 	}))
 }

@@ -2,6 +2,7 @@ package rabbitmq
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"time"
@@ -87,16 +88,32 @@ func (a *admin) declareQueue(name string, args amqp.Table) error {
 	})
 }
 
+// secureNewQueues must come between creating a quorum queue and binding it. RabbitMQ
+// buffers the name of its newest one for about a second, and if it is killed meanwhile,
+// it empties that queue, confirmed messages and all. Creating another writes the name out.
+func (a *admin) secureNewQueues(sub driver.Subscription) {
+	const lifeIfLeftBehind = time.Minute
+	name := sub.Queue + ".flush." + rand.Text()[:8]
+	args := amqp.Table{argQueueType: "quorum", "x-quorum-initial-group-size": 1, "x-expires": lifeIfLeftBehind.Milliseconds()}
+	// A refusal is no reason to hold messages up, and a lost connection fails the next call too.
+	if a.declareQueue(name, args) == nil {
+		_ = a.call(func(ch *amqp.Channel) error {
+			_, err := ch.QueueDelete(name, false, false, false)
+			return err
+		})
+	}
+}
+
 func (a *admin) declareExchange(name, kind string) error {
 	return a.call(func(ch *amqp.Channel) error { return ch.ExchangeDeclare(name, kind, true, false, false, false, nil) })
 }
 
 // ensureExchange declares an exchange unless one of that name exists.
-func (a *admin) ensureExchange(name, kind string) (existed bool, err error) {
-	if existed, err = a.hasExchange(name); existed || err != nil {
-		return existed, err
+func (a *admin) ensureExchange(name, kind string) error {
+	if exists, err := a.hasExchange(name); exists || err != nil {
+		return err
 	}
-	return false, a.declareExchange(name, kind)
+	return a.declareExchange(name, kind)
 }
 
 func (a *admin) bind(queue, key, exchange string) error {

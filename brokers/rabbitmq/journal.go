@@ -30,7 +30,7 @@ func (r *rabbit) declareJournal(ctx context.Context, sub driver.Subscription) er
 			argQueueType: "stream", "x-max-age": "1D", "x-max-length-bytes": int64(8 << 20), "x-stream-max-segment-size-bytes": int64(1 << 20),
 		})
 		if err == nil {
-			_, err = a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect)
+			err = a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect)
 		}
 		if err != nil {
 			return err

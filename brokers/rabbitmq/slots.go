@@ -115,14 +115,14 @@ func (r *rabbit) prepareSlots(ctx context.Context, sub driver.Subscription) erro
 	if len(sub.RetryWaits) == 0 {
 		return nil
 	}
-	return r.declareSlot(ctx, sub, slotsFor(sub.RetryWaits[0])[0])
+	return r.declareSlot(ctx, sub, slotsFor(sub.RetryWaits[0])[0], false)
 }
 
 // slotFor returns the queue for a delay. repair says that the last one chosen was missing.
 func (r *rabbit) slotFor(ctx context.Context, sub driver.Subscription, delay time.Duration, repair bool) (string, error) {
 	slot, exists := r.room(sub).choose(delay)
 	if !exists || repair {
-		if err := r.declareSlot(ctx, sub, slot); err != nil {
+		if err := r.declareSlot(ctx, sub, slot, repair); err != nil {
 			return "", err
 		}
 		slot, _ = r.room(sub).choose(delay)
@@ -131,12 +131,12 @@ func (r *rabbit) slotFor(ctx context.Context, sub driver.Subscription, delay tim
 }
 
 // declareSlot declares a slot or, without that right, learns which ones exist.
-func (r *rabbit) declareSlot(ctx context.Context, sub driver.Subscription, slot time.Duration) error {
+func (r *rabbit) declareSlot(ctx context.Context, sub driver.Subscription, slot time.Duration, repair bool) error {
 	name, room := slotName(sub, slot), r.room(sub)
-	return r.repair(ctx, name, func(a *admin) error {
+	return r.repair(ctx, fmt.Sprintln(name, repair), func(a *admin) error {
 		var err error
 		if !r.config.NoDeclare {
-			if err = createSlot(a, sub, slot); err == nil {
+			if err = createSlot(a, sub, slot, repair); err == nil {
 				room.mu.Lock()
 				defer room.mu.Unlock()
 				room.declared[slot], room.fixed = true, nil
@@ -163,9 +163,13 @@ func (r *rabbit) declareSlot(ctx context.Context, sub driver.Subscription, slot 
 	})
 }
 
-func createSlot(a *admin, sub driver.Subscription, slot time.Duration) error {
+func createSlot(a *admin, sub driver.Subscription, slot time.Duration, repair bool) error {
 	name := slotName(sub, slot)
-	if _, err := a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect); err != nil {
+	if err := a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect); err != nil {
+		return err
+	}
+	_, existed, err := a.depth(name)
+	if err != nil {
 		return err
 	}
 	args := deadLetterTo(quorumArgs(), hub(sub.Queue), sub.Queue)
@@ -177,6 +181,10 @@ func createSlot(a *admin, sub driver.Subscription, slot time.Duration) error {
 	if err := a.bind(sub.Queue, sub.Queue, hub(sub.Queue)); err != nil {
 		return err
 	}
+	if existed && !repair {
+		return nil // Its creator binds it once that is safe. If not, a send comes back and asks for repair.
+	}
+	a.secureNewQueues(sub)
 	return a.bind(name, name, hub(sub.Queue))
 }
 

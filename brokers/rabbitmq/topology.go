@@ -183,11 +183,11 @@ func (r *rabbit) bindDeaths(a *admin, sub driver.Subscription) error {
 }
 
 func (r *rabbit) declareParking(a *admin, sub driver.Subscription) (settings, error) {
-	parking, err := r.ensureQueue(a, sub.DeadLetterQueue, r.plainQueueArgs())
+	parking, err := r.ensureQueue(a, sub, sub.DeadLetterQueue, r.plainQueueArgs())
 	if err != nil {
 		return parking, err
 	}
-	if _, err := a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect); err != nil {
+	if err := a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect); err != nil {
 		return parking, err
 	}
 	return parking, a.bind(sub.DeadLetterQueue, sub.DeadLetterQueue, hub(sub.Queue))
@@ -199,11 +199,11 @@ func (r *rabbit) declareWorkQueue(a *admin, sub driver.Subscription) (settings, 
 			return settings{}, err
 		}
 	}
-	return r.ensureQueue(a, sub.Queue, r.workQueueArgs(sub))
+	return r.ensureQueue(a, sub, sub.Queue, r.workQueueArgs(sub))
 }
 
 // ensureQueue creates a queue, or learns the settings of the one that exists.
-func (r *rabbit) ensureQueue(a *admin, name string, args amqp.Table) (found settings, err error) {
+func (r *rabbit) ensureQueue(a *admin, sub driver.Subscription, name string, args amqp.Table) (found settings, err error) {
 	_, exists, err := a.depth(name)
 	switch {
 	case err != nil:
@@ -211,6 +211,9 @@ func (r *rabbit) ensureQueue(a *admin, name string, args amqp.Table) (found sett
 		found, err = a.inspect(name, args)
 	default:
 		found, err = settings{known: true, expected: true, durable: true, args: args}, a.declareQueue(name, args)
+		if err == nil && found.isQuorum() {
+			a.secureNewQueues(sub)
+		}
 	}
 	if err == nil {
 		r.noteSettings(name, found)
@@ -234,6 +237,9 @@ func (r *rabbit) buildWatermillTopology(a *admin, sub driver.Subscription) error
 	err = a.call(func(ch *amqp.Channel) error {
 		return config.TopologyBuilder.BuildTopology(ch, params, config, watermill.NopLogger{})
 	})
+	if !existed && config.Queue.Arguments[argQueueType] == "quorum" {
+		a.secureNewQueues(sub)
+	}
 	switch {
 	case err == nil || existed && (hasCode(err, amqp.AccessRefused) || hasCode(err, amqp.PreconditionFailed)):
 		return nil

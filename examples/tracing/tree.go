@@ -37,19 +37,20 @@ func (p *treePrinter) childrenOf(parent trace.SpanID) []sdktrace.ReadOnlySpan {
 }
 
 func (p *treePrinter) print(span sdktrace.ReadOnlySpan, began time.Time, branch, trunk string) {
-	line := fmt.Sprintf("%5dms  %s%s ", span.StartTime().Sub(began).Milliseconds(), branch, span.Name())
+	var line strings.Builder
+	fmt.Fprintf(&line, "%5dms  %s%s ", span.StartTime().Sub(began).Milliseconds(), branch, span.Name())
 	for _, attribute := range span.Attributes() {
 		switch name := strings.TrimPrefix(string(attribute.Key), "tailrace."); name {
 		case "attempt", "outcome", "reason", "business_id":
-			line += fmt.Sprintf(" %s=%s", name, attribute.Value.String())
+			fmt.Fprintf(&line, " %s=%s", name, attribute.Value.String())
 		case "retry.wait":
-			line += fmt.Sprintf(" wait=%.2fs", attribute.Value.AsFloat64())
+			fmt.Fprintf(&line, " wait=%.2fs", attribute.Value.AsFloat64())
 		}
 	}
 	if failure := span.Status().Description; failure != "" {
-		line += "  ✗ " + failure
+		fmt.Fprint(&line, "  ✗ ", failure)
 	}
-	fmt.Println(strings.TrimRight(line, " "))
+	fmt.Println(strings.TrimRight(line.String(), " "))
 
 	children := p.childrenOf(span.SpanContext().SpanID())
 	for i, child := range children {

@@ -100,6 +100,9 @@ func testRabbitMQ(t *testing.T, names []string, options string) {
 	for _, name := range names {
 		hosts = append(hosts, rabbittest.HostOn(t, nodes, name))
 	}
+	if len(names) == 1 && !strings.Contains(options, "classic") {
+		killAfterCreatingQueues(t, nodes, hosts[0])
+	}
 	proxy, harmed := hosts[0].Proxy(t, hosts[1:]...)
 	_, safe := hosts[0].Proxy(t, hosts[1:]...)
 
@@ -135,16 +138,6 @@ func testRabbitMQ(t *testing.T, names []string, options string) {
 	}
 	tr := newTrial(t, harmed.With(options).URL, safe.With(options).URL, faults...)
 	tr.quiet = 4 * time.Minute // RabbitMQ sends a due retry again only 3 minutes after its first try went unconfirmed.
-	if hosts[0].IsV3() {
-		// Whoever its client is, RabbitMQ 3.10 loses the confirmed messages of a quorum queue
-		// that was created a moment before a kill -9. So the kill waits until none is new.
-		tr.beforeRound = func(next fault) {
-			if next.name == killBroker.name {
-				tr.awaitEmptyQueues()
-				time.Sleep(3 * time.Second)
-			}
-		}
-	}
 	tr.mustLoseNothing()
 }
 

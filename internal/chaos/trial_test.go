@@ -45,8 +45,6 @@ type trial struct {
 	// producer meets the faults that the services do. operator is out of the proxy's reach.
 	producer, operator *brokers.Broker
 	ledger             *ledger
-	// beforeRound is optional.
-	beforeRound func(fault)
 	// diary lists the faults, for a run that fails.
 	diary    []string
 	services [replicas]*child.Process
@@ -82,9 +80,6 @@ func (tr *trial) run(messages, faults int) audit {
 			tr.random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
 		}
 		tr.superviseServices()
-		if tr.beforeRound != nil {
-			tr.beforeRound(deck[0])
-		}
 		tr.round(messages*round/rounds, messages*(round+1)/rounds, deck[0])
 		injected[deck[0].name]++
 		deck = deck[1:]

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -79,9 +80,7 @@ func attributesOf(attributes []attribute.KeyValue) map[string]string {
 
 func with(base map[string]string, pairs ...string) map[string]string {
 	all := map[string]string{}
-	for name, value := range base {
-		all[name] = value
-	}
+	maps.Copy(all, base)
 	for pair := range slices.Chunk(pairs, 2) {
 		all[pair[0]] = pair[1]
 	}

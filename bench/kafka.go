@@ -46,10 +46,9 @@ func kafkaSeeds() []string { return get(kafka.ParseURL(*kafkaURL)).Seeds }
 func fillEvenly(topic string, n int) {
 	client := get(kgo.NewClient(kgo.SeedBrokers(kafkaSeeds()...), kgo.RecordPartitioner(kgo.RoundRobinPartitioner())))
 	defer client.Close()
-	payload := make([]byte, *payloadSize)
 	records := make([]*kgo.Record, n)
 	for i := range records {
-		records[i] = &kgo.Record{Topic: topic, Value: payload, Headers: []kgo.RecordHeader{{Key: idHeader, Value: []byte(strconv.Itoa(i))}}}
+		records[i] = &kgo.Record{Topic: topic, Value: noise(i, *payloadSize), Headers: []kgo.RecordHeader{{Key: idHeader, Value: []byte(strconv.Itoa(i))}}}
 	}
 	must(client.ProduceSync(context.Background(), records...).FirstErr())
 }

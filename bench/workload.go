@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"log/slog"
 	"strconv"
@@ -128,17 +129,32 @@ func startRoute(broker *brokers.Broker, config router.Config, route router.Route
 	}
 }
 
+var noisePool = sync.OnceValue(func() []byte {
+	pool := make([]byte, 4<<20)
+	get(rand.Read(pool))
+	return pool
+})
+
+// noise returns the nth payload. It differs from its neighbours, or Kafka's compression would shrink a batch to nothing.
+func noise(n, bytes int) []byte {
+	pool := noisePool()
+	if bytes >= len(pool) {
+		return make([]byte, bytes)
+	}
+	return pool[n*bytes%(len(pool)-bytes):][:bytes]
+}
+
 // fill publishes messages whose ids count from zero.
 func fill(publisher message.Publisher, topic string, n int) {
 	fillWith(publisher, topic, n, *payloadSize)
 }
 
 func fillWith(publisher message.Publisher, topic string, n, bytes int) {
-	payload, size := make([]byte, bytes), max(1, min(5000, 32<<20/bytes))
+	size := max(1, min(5000, 32<<20/bytes))
 	for start := 0; start < n; start += size {
 		batch := make([]*message.Message, min(size, n-start))
 		for i := range batch {
-			batch[i] = message.NewMessage(strconv.Itoa(start+i), payload)
+			batch[i] = message.NewMessage(strconv.Itoa(start+i), noise(start+i, bytes))
 		}
 		must(publisher.Publish(topic, batch...))
 	}

@@ -110,12 +110,23 @@ func (r *rabbit) RoundDelay(sub driver.Subscription, delay time.Duration) time.D
 	return max(slot, delay) // A retry that comes back early is sent round again.
 }
 
-// prepareSlots proves at start-up that retries will have somewhere to wait.
+// prepareSlots proves at start-up that retries will have somewhere to wait. It declares
+// the slots of the first wait, the shortest, which the time to create one would distort most.
 func (r *rabbit) prepareSlots(ctx context.Context, sub driver.Subscription) error {
 	if len(sub.RetryWaits) == 0 {
 		return nil
 	}
-	return r.declareSlot(ctx, sub, slotsFor(sub.RetryWaits[0])[0], false)
+	const most = 8 // A wider jitter window has dozens.
+	slots := slotsFor(sub.RetryWaits[0])
+	if err := r.declareSlot(ctx, sub, slots[0], false); err != nil {
+		return err
+	}
+	for _, slot := range slots[1:min(len(slots), most)] {
+		if _, err := r.slotFor(ctx, sub, slot, false); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // slotFor returns the queue for a delay. repair says that the last one chosen was missing.

@@ -134,7 +134,7 @@ func (r *retrier) schedule(j *journey, verdict Verdict) time.Duration {
 	} else {
 		wait = r.Policy.waitAfter(int(j.letter.Attempts), round)
 	}
-	j.letter.RetryAt = time.Now().UTC().Add(wait)
+	j.letter.RetryAt = j.letter.LastFailedAt.Add(wait)
 	j.letter.History[0].RetryAt = j.letter.RetryAt
 	return wait
 }

@@ -77,13 +77,29 @@ func (f *feed) prepare(ctx context.Context, delivery *intake.Delivery) (waits bo
 	}
 	delivery.KeepOrder()
 	j.place = f.keys.Join(key)
+	unlink := func() {}
+	if delivery.Lapsed != nil {
+		unlink = cancelWith(delivery.Lapsed, j.msg)
+	}
 	delivery.OnSettled = func(done bool) {
+		unlink()
 		if done && j.remembered {
 			f.warden.Forget(delivery)
 		}
 		j.place.Leave()
 	}
 	return !j.place.IsFirst()
+}
+
+// cancelWith ends a message's context when another does.
+func cancelWith(other context.Context, msg *message.Message) (unlink func()) {
+	ctx, cancel := context.WithCancel(msg.Context())
+	msg.SetContext(ctx)
+	stop := context.AfterFunc(other, cancel)
+	return func() {
+		stop()
+		cancel()
+	}
 }
 
 // Close is Watermill's, and comes too late to be of use.

@@ -81,6 +81,9 @@ type Delivery struct {
 	// Revoked, if set, ends when the broker wants this delivery back while the stream
 	// goes on, as in a rebalance. Settle it soon; acknowledging it still counts for a while.
 	Revoked context.Context //nolint:containedctx // It is the delivery's lifetime.
+	// Lapsed, if set, ends when another consumer may have the message. A handler
+	// that keeps an order is then cancelled, so that it does not finish out of turn.
+	Lapsed context.Context //nolint:containedctx // See Revoked.
 }
 
 // Position is a message's place in a log.
@@ -161,6 +164,12 @@ type Journal interface {
 // Its messages wait for their retries in place.
 type Undelayed interface {
 	RetriesInPlace()
+}
+
+// WindowSharer is a Driver that keeps one partition's messages from filling a window.
+type WindowSharer interface {
+	// WindowShare returns the most places that they can take.
+	WindowShare(window int) int
 }
 
 // HeaderLimiter is a Driver whose broker limits the size of headers.

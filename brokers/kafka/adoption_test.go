@@ -173,9 +173,10 @@ func TestTopicsThatOperatorsCreated(t *testing.T) {
 	startFails("may not describe")
 	allow(kadm.NewACLs().Topics(topic), kadm.OpRead)
 	startFails("is missing, and cannot be created")
-	for _, suffix := range []string{".retry.short", ".retry.medium", ".retry.long", ".replay", ".dlq", ".dlq.removed", ".journal"} {
+	for _, suffix := range []string{".retry.short", ".retry.medium", ".retry.long", ".replay", ".dlq", ".journal"} {
 		admin.Create(topic+suffix, 1) // with fewer partitions than the source
 	}
+	admin.Create(topic+".dlq.removed", 1, "retention.ms=-1")
 	startFails("may not write")
 	allow(kadm.NewACLs().Topics(topic), kadm.OpWrite, kadm.OpDescribeConfigs)
 	startFails("GROUP_AUTHORIZATION_FAILED")

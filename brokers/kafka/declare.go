@@ -61,11 +61,14 @@ func (k *kafka) declareOwn(ctx context.Context, sub driver.Subscription, name st
 		return fmt.Sprintf("this user cannot read the settings of topic %q; it discards unhandled records "+
 			"unless it has retention.ms=-1, retention.bytes=-1 and cleanup.policy=delete", name), nil
 	case !t.keepsEverything():
-		return fmt.Sprintf("topic %q discards unhandled records by its retention or compaction: kafka-configs.sh --alter --topic %[1]s "+
-			"--add-config retention.ms=-1,retention.bytes=-1,cleanup.policy=delete", name), nil
+		return fmt.Sprintf("topic %q discards unhandled records by its retention or compaction: %s", name, keepingFix(name)), nil
 	default:
 		return "", nil
 	}
+}
+
+func keepingFix(name string) string {
+	return "kafka-configs.sh --alter --topic " + name + " --add-config retention.ms=-1,retention.bytes=-1,cleanup.policy=delete"
 }
 
 // ownBlueprint spreads retries over the replicas, without the cost of a very wide topic several times over.

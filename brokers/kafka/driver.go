@@ -30,8 +30,12 @@ type kafka struct {
 
 var (
 	_ driver.HeaderLimiter = (*kafka)(nil)
+	_ driver.WindowSharer  = (*kafka)(nil)
 	_ driver.Journal       = (*kafka)(nil)
 )
+
+// deliveryTimeout keeps what callers gave up on during an outage from being stored long after.
+const deliveryTimeout = 30 * time.Second
 
 func newDriver(config Config) (_ *kafka, err error) {
 	k := &kafka{config: config, topics: map[string]topic{}, removals: map[string]*removals{}, streams: map[*stream]struct{}{}}
@@ -43,6 +47,7 @@ func newDriver(config Config) (_ *kafka, err error) {
 		kgo.ProducerBatchMaxBytesFn(k.maxBatchBytes),
 		kgo.MaxBufferedBytes(2*maxRecordBytes),
 		kgo.UnknownTopicRetries(2),
+		kgo.RecordDeliveryTimeout(deliveryTimeout),
 	)
 	if err != nil {
 		k.shut()

@@ -110,3 +110,24 @@ func TestLeadersMoveAndCommitsFail(t *testing.T) {
 	rig.Equal(t, "handled", s.AwaitHandled(5).HandledIDs(), rig.IDs("m", 5))
 	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{})
 }
+
+func TestAPartitionWithoutALeaderStopsNoOther(t *testing.T) {
+	cluster, broker := fakeCluster(t)
+	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders"}))
+	rig.Publish(t, broker, "orders", "m")
+	cluster.ControlKey(int16(kmsg.ListOffsets), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		response, affected := request.ResponseKind().(*kmsg.ListOffsetsResponse), false
+		for _, topic := range request.(*kmsg.ListOffsetsRequest).Topics {
+			answer := kmsg.ListOffsetsResponseTopic{Topic: topic.Topic}
+			for _, partition := range topic.Partitions {
+				affected = affected || topic.Topic == "orders.retry.long" && partition.Partition == 2
+				answer.Partitions = append(answer.Partitions, kmsg.ListOffsetsResponseTopicPartition{Partition: partition.Partition, ErrorCode: kerr.LeaderNotAvailable.Code})
+			}
+			response.Topics = append(response.Topics, answer)
+		}
+		return response, nil, affected
+	})
+	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
+	rig.Equal(t, "handled", s.AwaitHandled(1).Handled, []string{"m"})
+}

@@ -11,12 +11,14 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 func TestOffsetNeverPassesUnfinishedWork(t *testing.T) {
@@ -97,6 +99,37 @@ func TestRecordJustUnderTheLimit(t *testing.T) {
 	}
 	rig.Equal(t, "reasons by payload size", got, reasons)
 	rig.ErrorHas(t, broker.Publish(route.Topic, message.NewMessage("m", make([]byte, limit))), "the topic's limit is 100000")
+}
+
+func TestRecordThatFitsOnlyCompressed(t *testing.T) {
+	cluster, plain, route := setUp(t)
+	plain.Create(route.Topic+".dlq", 1)
+	broker, payload := cluster.Open(t), []byte(strings.Repeat("abc", 700_000))
+	s := rig.Start(t, broker, route, rig.Fail(errDown))
+	cluster.Dial(t, kgo.ProducerBatchMaxBytes(8<<20)).Send(&kgo.Record{Topic: route.Topic, Value: payload})
+	s.AwaitParked(1)
+	rig.Equal(t, "payload bytes", len(rig.OnlyLetter(t, broker, route.Topic+".dlq").Message.Payload), len(payload))
+}
+
+func TestRaisingATopicsLimitTakesEffect(t *testing.T) {
+	cluster, plain, route := setUp(t)
+	plain.Create(route.Topic, 1, "max.message.bytes=5000")
+	broker, large := cluster.Open(t), message.NewMessage("m", make([]byte, 20_000))
+	rig.ErrorHas(t, broker.Publish(route.Topic, large), "the topic's limit is 5000")
+	_, err := plain.Admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: "max.message.bytes", Value: new("100000")}}, route.Topic)
+	rig.Must(t, err)
+	rig.Poll(t, "the publish to succeed", func() bool { return broker.Publish(route.Topic, large) == nil })
+}
+
+func TestReplayRefusesRemovalsThatWouldExpire(t *testing.T) {
+	cluster, plain, route := setUp(t)
+	plain.Create(route.Topic+".dlq.removed", 1)
+	broker := cluster.Open(t)
+	s := rig.Start(t, broker, route, failUntilReplayed)
+	rig.Publish(t, broker, route.Topic, "m")
+	s.AwaitParked(1)
+	_, err := triage.Replay(t.Context(), broker, route.Topic+".dlq", triage.ReplayOptions{})
+	rig.ErrorHas(t, err, "would forget", "retention.ms=-1")
 }
 
 func TestPlainHeadersAndTransactions(t *testing.T) {

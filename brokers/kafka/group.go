@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -23,6 +24,10 @@ const (
 	commitTimeout  = 3 * time.Second
 	// handoverTime is how long a rebalance waits for running handlers. Slower ones run again elsewhere.
 	handoverTime = 10 * time.Second
+	// lapseTime is then left for those that are cancelled to return.
+	lapseTime = 2 * time.Second
+	// joinFailures in a row end a stream, so that its route says why it gets nothing.
+	joinFailures = 3
 	// joinPatience lets a start-up report a refusal, without failing on a group that is slow to rebalance.
 	joinPatience  = 15 * time.Second
 	watchInterval = 2 * time.Second
@@ -111,7 +116,18 @@ func (s *stream) takeOver(ctx context.Context, assigned map[string]map[int32]kgo
 	if len(assigned) == 0 {
 		return assigned, nil
 	}
-	positions, err := s.kafka.positions(ctx, s.sub, slices.Collect(maps.Keys(assigned)))
+	names := slices.Collect(maps.Keys(assigned))
+	asking, cancel := context.WithTimeout(ctx, commitTimeout)
+	defer cancel()
+	bounds, _ := s.kafka.bounds(asking, names...) // One partition without a leader must not stop the others.
+	for name, offsets := range assigned {
+		for index := range offsets {
+			if _, found := bounds[partitionID{name, index}]; !found {
+				bounds[partitionID{name, index}] = span{0, math.MaxInt64}
+			}
+		}
+	}
+	positions, err := s.kafka.positions(ctx, s.sub, names, bounds)
 	if err != nil {
 		return nil, err
 	}
@@ -120,10 +136,7 @@ func (s *stream) takeOver(ctx context.Context, assigned map[string]map[int32]kgo
 	for name, offsets := range assigned {
 		for index := range offsets {
 			id := partitionID{name, index}
-			position, found := positions[id]
-			if !found {
-				return nil, fmt.Errorf("partition %d of topic %q has no offsets yet", index, name)
-			}
+			position := positions[id]
 			p := s.own(id, position.progress)
 			if position.busy {
 				p.suspects, p.suspectBelow = maxSuspects, position.end
@@ -131,6 +144,7 @@ func (s *stream) takeOver(ctx context.Context, assigned map[string]map[int32]kgo
 			offsets[index] = kgo.NewOffset().At(p.fetched).WithEpoch(-1)
 		}
 	}
+	s.failedJoins.Store(0)
 	signal(s.mustCommit)
 	return assigned, nil
 }
@@ -145,6 +159,7 @@ func (s *stream) own(id partitionID, from progress) *partition {
 		holdsRetries: slices.Contains(retryTopics(s.sub), id.topic),
 	}
 	p.revoked, p.revoke = context.WithCancel(context.Background())
+	p.lapsed, p.lapse = context.WithCancel(context.Background())
 	s.partitions[id] = p
 	return p
 }
@@ -167,6 +182,7 @@ func (s *stream) forget(partitions []*partition) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, p := range partitions {
+		p.lapse()
 		delete(s.partitions, p.partitionID)
 	}
 }
@@ -174,12 +190,21 @@ func (s *stream) forget(partitions []*partition) {
 // handOver lets running handlers finish, so that the next owner neither repeats nor overtakes them.
 func (s *stream) handOver(which map[string][]int32) {
 	revoked := s.revoke(which)
+	s.awaitHandlers(revoked, handoverTime)
+	for _, p := range revoked {
+		p.lapse()
+	}
+	s.awaitHandlers(revoked, lapseTime)
+	_ = s.commitLast(revoked) // Failing that, the last commit stands.
+}
+
+func (s *stream) awaitHandlers(revoked []*partition, patience time.Duration) {
 	isRunning := func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		return slices.ContainsFunc(revoked, func(p *partition) bool { return p.lent > 0 })
 	}
-	ctx, cancel := context.WithTimeout(s.live, handoverTime)
+	ctx, cancel := context.WithTimeout(s.live, patience)
 	defer cancel()
 	for ctx.Err() == nil && isRunning() {
 		select {
@@ -187,7 +212,6 @@ func (s *stream) handOver(which map[string][]int32) {
 		case <-ctx.Done():
 		}
 	}
-	_ = s.commitLast(revoked) // Failing that, the last commit stands.
 }
 
 // commitLast commits partitions for the last time.
@@ -298,7 +322,7 @@ func (s *stream) fetch() {
 		}
 		fetches := s.client.PollFetches(s.live)
 		fetches.EachError(func(name string, _ int32, err error) {
-			if _, isGroups := errors.AsType[*kgo.ErrGroupSession](err); isFatal(err) && isGroups {
+			if _, isGroups := errors.AsType[*kgo.ErrGroupSession](err); isGroups && (isFatal(err) || s.failedJoins.Add(1) >= joinFailures) {
 				s.end(fmt.Errorf("cannot join group %q: %w", groupID(s.sub), err))
 			} else if isFatal(err) || errors.Is(err, kgo.ErrClientClosed) {
 				s.end(s.kafka.orClosed(fmt.Errorf("cannot read topic %q: %w", name, err)))

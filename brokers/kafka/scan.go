@@ -94,6 +94,8 @@ func (k *kafka) lock(ctx context.Context, parking string) (locked context.Contex
 		return nil, nil, err
 	} else if t.forbids(kadm.OpWrite) {
 		return nil, nil, fmt.Errorf("this user may not write to topic %q, which says which letters were replayed", name)
+	} else if t.settings != nil && !t.keepsEverything() {
+		return nil, nil, fmt.Errorf("topic %q would forget which letters were replayed: %s", name, keepingFix(name))
 	}
 	locked, lose := context.WithCancelCause(ctx)
 	connected, hangUp := context.WithCancel(k.open)

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -56,7 +57,7 @@ func (k *kafka) HeaderRoom(to driver.Destination, message *deadletter.Envelope) 
 func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
 	name, plan := k.address(to)
 	due := time.Now().Add(to.Delay)
-	errs := k.produce(ctx, name, plan, len(messages), func(i, limit int) (*kgo.Record, error) {
+	build := func(i, limit int) (*kgo.Record, error) {
 		if to.Kind == driver.ToTopic {
 			limit = math.MaxInt // A new message is refused rather than changed.
 		}
@@ -65,18 +66,46 @@ func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []dead
 			record.Headers = append(record.Headers, dueHeader(due))
 		}
 		return record, err
-	})
+	}
+	errs := k.produce(ctx, name, plan, len(messages), build)
 	for i, err := range errs {
+		if errors.Is(err, kerr.MessageTooLarge) && to.Kind != driver.ToTopic {
+			if record, err := build(i, math.MaxInt); err == nil && k.storeCompressed(ctx, record) == nil {
+				errs[i] = nil
+			}
+		}
 		if missing := errors.Is(err, driver.ErrQueueNotFound); missing && to.Kind == driver.ToTopic {
 			errs[i] = fmt.Errorf("%w: the topic does not exist", driver.ErrNoSubscription)
 		} else if missing && to.Kind == driver.ToQueue {
 			errs[i] = fmt.Errorf("%w: %q is no Tailrace subscription", driver.ErrQueueNotFound, to.Subscription.Queue)
 		}
 	}
+	return nilUnlessAny(errs)
+}
+
+func nilUnlessAny(errs []error) []error {
+	if cmp.Or(errs...) == nil {
+		return nil
+	}
 	return errs
 }
 
-// produce stores n records in a topic. If that turns out to be deleted, it looks once more.
+// storeCompressed is for the copy of a record that fitted its topic only because it came
+// compressed. Kafka measures it so, but the shared client measures it before compression.
+func (k *kafka) storeCompressed(ctx context.Context, record *kgo.Record) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(k.open, cancel)()
+	client, err := k.newClient(ctx, kgo.RequiredAcks(kgo.AllISRAcks()), kgo.RecordPartitioner(k.config.partitioner()),
+		kgo.ProducerBatchMaxBytes(maxRecordBytes), kgo.ProducerBatchCompression(kgo.ZstdCompression()))
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	return client.ProduceSync(ctx, record).FirstErr()
+}
+
+// produce stores n records in a topic. If that may have changed, it looks once more.
 func (k *kafka) produce(ctx context.Context, name string, plan *blueprint, n int, build func(i, limit int) (*kgo.Record, error)) []error {
 	errs, pending := make([]error, n), func(error) bool { return true }
 	t, known := k.knownTopic(name)
@@ -104,15 +133,13 @@ func (k *kafka) produce(ctx context.Context, name string, plan *blueprint, n int
 			break
 		}
 	}
-	if slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
-		return errs
-	}
-	return nil
+	return nilUnlessAny(errs)
 }
 
-// isStale matches the failures of a write to a topic that is gone, or was made anew.
+// isStale matches the failures of a write to a topic that is gone, was made anew, or may have a new limit.
 func isStale(err error) bool {
-	return isUnknownTopic(err) || errors.Is(err, kerr.InconsistentTopicID) || err != nil && err.Error() == "topic purged while buffered"
+	return isUnknownTopic(err) || errors.Is(err, kerr.InconsistentTopicID) || errors.Is(err, kerr.MessageTooLarge) ||
+		err != nil && err.Error() == "topic purged while buffered"
 }
 
 // store records the outcome of each record that is not nil.

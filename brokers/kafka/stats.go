@@ -5,26 +5,30 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 )
 
 // bounds returns the offsets that each partition of some topics holds, up to the first open transaction.
+// With an error it returns those that it could learn.
 func (k *kafka) bounds(ctx context.Context, names ...string) (map[partitionID]span, error) {
-	starts, startErr := k.admin.ListStartOffsets(ctx, names...)
+	var starts kadm.ListedOffsets
+	var startErr error
+	var asking sync.WaitGroup
+	asking.Go(func() { starts, startErr = k.admin.ListStartOffsets(ctx, names...) })
 	ends, endErr := k.admin.ListCommittedOffsets(ctx, names...)
-	if err := cmp.Or(startErr, endErr, starts.Error(), ends.Error()); err != nil {
-		return nil, k.orClosed(err)
-	}
+	asking.Wait()
 	all := map[partitionID]span{}
-	for name, partitions := range ends {
-		for index, end := range partitions {
-			all[partitionID{name, index}] = span{starts[name][index].Offset, end.Offset}
+	ends.Each(func(end kadm.ListedOffset) {
+		if start, found := starts.Lookup(end.Topic, end.Partition); found && start.Err == nil && end.Err == nil {
+			all[partitionID{end.Topic, end.Partition}] = span{start.Offset, max(start.Offset, end.Offset)}
 		}
-	}
-	return all, nil
+	})
+	return all, k.orClosed(cmp.Or(startErr, endErr, starts.Error(), ends.Error()))
 }
 
 // position is where a group stands on a partition.
@@ -33,14 +37,10 @@ type position struct {
 	span
 }
 
-func (k *kafka) positions(ctx context.Context, sub driver.Subscription, names []string) (map[partitionID]position, error) {
+func (k *kafka) positions(ctx context.Context, sub driver.Subscription, names []string, bounds map[partitionID]span) (map[partitionID]position, error) {
 	committed, err := k.admin.FetchOffsets(ctx, groupID(sub))
 	if err = cmp.Or(err, committed.Error()); err != nil && !errors.Is(err, kerr.GroupIDNotFound) {
 		return nil, k.orClosed(err)
-	}
-	bounds, err := k.bounds(ctx, names...)
-	if err != nil {
-		return nil, err
 	}
 	first, err := k.firstOffsets(ctx, sub, names)
 	if err != nil {
@@ -76,7 +76,11 @@ func (k *kafka) Stats(ctx context.Context, sub driver.Subscription) (stats drive
 	if _, err := k.ensure(ctx, replayTopic(sub.Queue), nil); err != nil {
 		return stats, err
 	}
-	positions, err := k.positions(ctx, sub, consumedTopics(sub))
+	bounds, err := k.bounds(ctx, consumedTopics(sub)...)
+	if err != nil {
+		return stats, err
+	}
+	positions, err := k.positions(ctx, sub, consumedTopics(sub), bounds)
 	if err != nil {
 		return stats, err
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sort"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -34,6 +35,9 @@ type partition struct {
 	progress
 	revoked context.Context //nolint:containedctx // It is the ownership's lifetime.
 	revoke  context.CancelFunc
+	// lapsed ends once another member may have the partition.
+	lapsed context.Context //nolint:containedctx // It is the handover's lifetime.
+	lapse  context.CancelFunc
 	// holdsRetries is set for a retry topic.
 	holdsRetries bool
 	fetched      int64
@@ -44,8 +48,11 @@ type partition struct {
 	gaveBack bool
 	// announced is set once busy is committed, which must precede the first delivery.
 	announced, changed bool
-	waitingBytes       int
-	paused             bool
+	// aside has the records that wait for the partition to have a share of the window again.
+	aside []*item
+	// heldBytes counts those, or the waiting retries.
+	heldBytes int
+	paused    bool
 }
 
 type item struct {
@@ -85,13 +92,15 @@ type stream struct {
 	// These wake, in turn: Next, the fetcher, the committer, and a revocation.
 	arrived, drained, mustCommit, settled chan struct{}
 	// committing keeps commits in the order of their snapshots.
-	committing sync.Mutex
+	committing  sync.Mutex
+	failedJoins atomic.Int32
 
 	mu         sync.Mutex
 	partitions map[partitionID]*partition
 	ready      []*item
 	readyBytes int
 	waiting    dueHeap
+	crowded    []*partition // those with records aside
 	lent       map[uint64]*item
 	lastTag    uint64
 	window     int
@@ -109,7 +118,8 @@ func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
 		next, wait := s.lend()
 		if next != nil {
 			delivery := driver.Delivery{
-				Message: fromRecord(next.record), Tag: next.tag, Redelivered: next.redelivered, Revoked: next.partition.revoked,
+				Message: fromRecord(next.record), Tag: next.tag, Redelivered: next.redelivered,
+				Revoked: next.partition.revoked, Lapsed: next.partition.lapsed,
 			}
 			if next.partition.topic == escape(s.sub.Topic) {
 				delivery.Position = &driver.Position{Partition: next.record.Partition, Offset: next.record.Offset}
@@ -141,17 +151,11 @@ func (s *stream) lend() (next *item, wait time.Duration) {
 	if len(s.waiting) > 0 {
 		if wait = time.Until(s.waiting[0].due); wait <= 0 && s.waiting[0].partition.announced {
 			next = heap.Pop(&s.waiting).(*item)
-			if next.partition.waitingBytes -= next.cost(); next.partition.paused && next.partition.waitingBytes < waitingBytes/2 {
-				s.setPaused(next.partition, false)
-			}
+			s.unhold(next, waitingBytes)
 		}
 	}
-	if next == nil && len(s.ready) > 0 && s.ready[0].partition.announced {
-		next, s.ready[0] = s.ready[0], nil
-		s.ready, s.readyBytes = s.ready[1:], s.readyBytes-next.cost()
-		if !s.isFull() {
-			signal(s.drained)
-		}
+	if next == nil {
+		next = s.takeReady()
 	}
 	if next == nil {
 		return nil, wait
@@ -171,6 +175,21 @@ func (s *stream) lend() (next *item, wait time.Duration) {
 }
 
 func (s *stream) isFull() bool { return len(s.ready) >= readyRecords || s.readyBytes >= readyBytes }
+
+// hold counts a record that stays in memory, and pauses its partition past a limit.
+func (s *stream) hold(held *item, limit int) {
+	p := held.partition
+	if p.heldBytes += held.cost(); p.heldBytes > limit && !p.paused {
+		s.setPaused(p, true)
+	}
+}
+
+func (s *stream) unhold(held *item, limit int) {
+	p := held.partition
+	if p.heldBytes -= held.cost(); p.heldBytes < limit/2 && p.paused {
+		s.setPaused(p, false)
+	}
+}
 
 func (s *stream) setPaused(p *partition, paused bool) {
 	which := map[string][]int32{p.topic: {p.index}}
@@ -192,9 +211,7 @@ func (s *stream) accept(p *partition, record *kgo.Record) {
 	case p.holdsRetries:
 		next.due = dueTime(record)
 		heap.Push(&s.waiting, next)
-		if p.waitingBytes += next.cost(); p.waitingBytes > waitingBytes && !p.paused {
-			s.setPaused(p, true)
-		}
+		s.hold(next, waitingBytes)
 	default:
 		s.ready, s.readyBytes = append(s.ready, next), s.readyBytes+next.cost()
 	}
@@ -211,6 +228,7 @@ func (s *stream) disown(p *partition) {
 	})
 	s.waiting = slices.DeleteFunc(s.waiting, func(i *item) bool { return i.partition == p })
 	heap.Init(&s.waiting)
+	p.aside, s.crowded = nil, slices.DeleteFunc(s.crowded, func(other *partition) bool { return other == p })
 	if p.paused {
 		s.setPaused(p, false)
 	}

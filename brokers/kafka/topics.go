@@ -157,7 +157,7 @@ func (k *kafka) remember(name string, t *topic) {
 		k.topics[name] = *t
 	}
 	k.mu.Unlock()
-	if known && (t == nil || t.id != old.id) { // The client would go on writing to the one that was deleted.
+	if known && (t == nil || t.id != old.id || t.maxBytes() != old.maxBytes()) { // The client would keep to what it first saw.
 		k.client.PurgeTopicsFromProducing(name)
 	}
 }

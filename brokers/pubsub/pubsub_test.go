@@ -139,3 +139,41 @@ func TestWatermillKafka(t *testing.T) {
 	letter := rig.Letters(t, cluster.Open(t), topic+".billing.dlq")[0]
 	rig.Equal(t, "letter", []any{letter.MessageID, letter.Reason, letter.Attempts}, []any{"bad", deadletter.Exhausted, deadletter.Count(3)})
 }
+
+// impatient takes its one message back after an acknowledgement deadline, as watermill-sql does.
+type impatient struct{ message.Publisher }
+
+func (impatient) Subscribe(ctx context.Context, _ string) (<-chan *message.Message, error) {
+	out := make(chan *message.Message)
+	deliver := func() (acked bool) {
+		lease, cancel := context.WithTimeout(ctx, 30*time.Second)
+		defer cancel()
+		msg := message.NewMessageWithContext(lease, "m", nil)
+		select {
+		case out <- msg:
+		case <-lease.Done():
+		}
+		select {
+		case <-msg.Acked():
+			return true
+		case <-lease.Done():
+			return false
+		}
+	}
+	go func() {
+		for ctx.Err() == nil && !deliver() {
+			continue
+		}
+	}()
+	return out, nil
+}
+
+func TestAnAcknowledgementDeadlineDoesNotResetTheCount(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		transport := impatient{gochannel.NewGoChannel(gochannel.Config{}, nil)}
+		broker := wrap(t, pubsub.Config{Publisher: transport, Subscriber: transport})
+		s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Fail(errDown))
+		record := s.AwaitFor(time.Hour, "a letter", func(r rig.Record) bool { return len(r.Parked) > 0 })
+		rig.Equal(t, "attempts", record.Attempts("m"), []int{1, 2, 3, 4, 5})
+	})
+}

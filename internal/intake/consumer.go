@@ -71,6 +71,8 @@ type Consumer struct {
 	log        *slog.Logger
 	telemetry  *telemetry.Subscription
 	supervisor Supervisor
+	// memory is nil if the driver has a journal.
+	memory *progressMemory
 	// intake ends when shutdown begins.
 	intake context.Context //nolint:containedctx // It is the consumer's lifetime.
 
@@ -109,6 +111,9 @@ func Start(ctx context.Context, d driver.Driver, sub driver.Subscription, option
 		limit:      Unlimited,
 		workers:    make(chan struct{}, options.Concurrency),
 		window:     newWindow(options),
+	}
+	if _, hasJournal := d.(driver.Journal); !hasJournal {
+		c.memory = &progressMemory{}
 	}
 	warnings, err := c.connect(ctx)
 	for _, warning := range warnings {
@@ -236,9 +241,12 @@ func (c *Consumer) Connected() bool { return !(*c.current.Load()).Lost() }
 // Holding counts the deliveries whose retry or letter cannot be stored. Any goroutine may ask.
 func (c *Consumer) Holding() int { return int(c.holding.Load()) }
 
-// Stalled reports whether messages that wait in place fill the window. Any goroutine may ask.
+// Stalled reports whether messages that wait in place fill the window, or their share of it. Any goroutine may ask.
 func (c *Consumer) Stalled() bool {
 	window := c.applied.Load()
+	if sharer, ok := c.driver.(driver.WindowSharer); ok {
+		window = int64(sharer.WindowShare(int(window)))
+	}
 	return c.retrying.Load() > 0 && window > 0 && c.idle.Load() >= window
 }
 

@@ -29,6 +29,8 @@ type Delivery struct {
 	stream    driver.Stream
 	hasWorker atomic.Bool
 	inPlace   bool
+	// inMemory is set once the consumer's memory has its progress.
+	inMemory bool
 	// returned tells the supervisor that the handler has.
 	returned func()
 }
@@ -127,6 +129,9 @@ func (d *Delivery) FreeWorker() {
 // It is called exactly once.
 func (d *Delivery) Settle(done bool) {
 	if done {
+		if d.inMemory {
+			d.consumer.memory.forget(&d.Message)
+		}
 		d.stream.Ack(d.Tag)
 	} else if !d.consumer.ordered.Load() || d.consumer.intake.Err() == nil {
 		d.stream.Release(d.Tag)

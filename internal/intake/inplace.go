@@ -32,15 +32,23 @@ func (d *Delivery) Idle(attemptsSpent int, wait func(context.Context) bool) bool
 		d.TakeWorker(ctx) && !d.Interrupted()
 }
 
-// Remember stores the delivery's progress with the [Supervisor], if there is one.
+// Remember stores the delivery's progress with the [Supervisor], if there is one, or in memory if the broker has no journal.
 func (d *Delivery) Remember(progress Progress) {
-	if supervisor := d.consumer.supervisor; supervisor != nil {
+	if memory := d.consumer.memory; memory != nil {
+		d.inMemory = true
+		memory.store(&d.Message, progress)
+	} else if supervisor := d.consumer.supervisor; supervisor != nil {
 		supervisor.Remember(d, progress)
 	}
 }
 
 // Recall returns the progress of earlier deliveries of the message, or zero.
 func (d *Delivery) Recall() Progress {
+	if memory := d.consumer.memory; memory != nil {
+		progress := memory.load(&d.Message)
+		d.inMemory = progress.Attempts > 0
+		return progress
+	}
 	if supervisor := d.consumer.supervisor; supervisor != nil && d.Redelivered {
 		return supervisor.Recall(d)
 	}

@@ -101,7 +101,7 @@ func (h *Host) Names(t *testing.T, kind string) (names []string) {
 	var items []struct {
 		Name string `json:"name"`
 	}
-	rig.Must(t, json.Unmarshal(h.API(t, http.MethodGet, kind+"/"+h.Name+"?columns=name&sort=name", nil), &items))
+	rig.Must(t, json.Unmarshal(h.API(t, http.MethodGet, kind+"/"+h.Name+"?columns=name&sort=name&disable_stats=true", nil), &items))
 	for _, item := range items {
 		if item.Name != "" && !strings.HasPrefix(item.Name, "amq.") {
 			names = append(names, item.Name)

@@ -37,7 +37,9 @@ var slotsInUse = []int{750, 800, 900, 1000, 1100, 1200, 4000, 4300, 4600, 5000, 
 
 func (a *arena) close() {
 	must(a.broker.Close())
-	channel := get(a.conn.Channel())
+	_ = a.conn.Close() // An entrant's last acknowledgement, on a channel that it has closed, may have cost the connection.
+	channel, closeChannel := confirming()
+	defer closeChannel()
 	queues := []string{a.queue, a.dlq, a.queue + ".wait"}
 	for _, ms := range slotsInUse {
 		queues = append(queues, fmt.Sprintf("%s.retry.%dms", a.queue, ms))
@@ -48,7 +50,6 @@ func (a *arena) close() {
 	for _, suffix := range []string{"", ".dlx", ".retry.hub"} {
 		must(channel.ExchangeDelete(a.queue+suffix, false, false))
 	}
-	must(a.conn.Close())
 }
 
 const idHeader = "_watermill_message_uuid"

@@ -19,12 +19,12 @@ import (
 
 // onKafka gives an entrant a fresh subscription. Its topic has a partition for
 // each handler, since watermill-kafka handles one message at a time on each.
-func onKafka(measure func(broker *brokers.Broker, topic string) float64) float64 {
+func onKafka(settings map[string]*string, measure func(broker *brokers.Broker, topic string) float64) float64 {
 	ctx, topic := context.Background(), "bench-"+rand.Text()[:8]
 	client := get(kgo.NewClient(kgo.SeedBrokers(kafkaSeeds()...)))
 	defer client.Close()
 	admin := kadm.NewClient(client)
-	get(admin.CreateTopic(ctx, int32(*workers), 1, nil, topic)) //nolint:gosec // It is small.
+	get(admin.CreateTopic(ctx, int32(*workers), 1, settings, topic)) //nolint:gosec // It is small.
 	defer func() {
 		var own []string
 		for name := range get(admin.ListTopics(kadm.WithAuthorizedOps(ctx))) {
@@ -73,9 +73,9 @@ func (t *trial) runWatermillKafka(topic string) float64 {
 func kafkaContests() (contests []contest) {
 	type measure = func(*brokers.Broker, string) float64
 	add := func(name, unit string, tailrace, peer measure) {
-		c := contest{"Kafka " + name, unit, []entrant{{"Tailrace", func() float64 { return onKafka(tailrace) }}}}
+		c := contest{"Kafka " + name, unit, []entrant{{"Tailrace", func() float64 { return onKafka(nil, tailrace) }}}}
 		if peer != nil {
-			c.entrants = append(c.entrants, entrant{"watermill-kafka", func() float64 { return onKafka(peer) }})
+			c.entrants = append(c.entrants, entrant{"watermill-kafka", func() float64 { return onKafka(nil, peer) }})
 		}
 		contests = append(contests, c)
 	}

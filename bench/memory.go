@@ -3,6 +3,7 @@ package main
 import (
 	"runtime"
 	"runtime/metrics"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -31,6 +32,9 @@ func memoryContests() (contests []contest) {
 				a := newArena(0)
 				defer a.close()
 				return measure(a.broker, a.queue)
+			}}}},
+			contest{"memory, Kafka, " + backlog.name, "MiB", []entrant{{"Tailrace", func() float64 {
+				return onKafka(map[string]*string{"max.message.bytes": new(strconv.Itoa(backlog.bytes + 1<<20))}, measure)
 			}}}},
 			contest{"memory, SQLite, " + backlog.name, "MiB", []entrant{{"Tailrace", func() float64 { return onSQLite(measure) }}}},
 		)

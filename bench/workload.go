@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -139,7 +140,7 @@ var noisePool = sync.OnceValue(func() []byte {
 func noise(n, bytes int) []byte {
 	pool := noisePool()
 	if bytes >= len(pool) {
-		return make([]byte, bytes)
+		return slices.Repeat(pool, bytes/len(pool)+1)[:bytes]
 	}
 	return pool[n*bytes%(len(pool)-bytes):][:bytes]
 }

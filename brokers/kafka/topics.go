@@ -4,10 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -24,11 +25,18 @@ const (
 	lookupTimeout  = 20 * time.Second
 )
 
-var forbidden = regexp.MustCompile(`[^A-Za-z0-9._-]`)
+func isForbidden(c rune) bool {
+	return (c < 'a' || c > 'z') && (c < 'A' || c > 'Z') && (c < '0' || c > '9') && c != '.' && c != '_' && c != '-'
+}
 
-// escape spells what a topic's name may not hold as _ and hex digits.
+// escape spells what a topic's name may not hold as _ and hex digits. It runs for every message.
 func escape(name string) string {
-	return forbidden.ReplaceAllStringFunc(name, func(character string) string { return fmt.Sprintf("_%X", character) })
+	at := strings.IndexFunc(name, isForbidden)
+	if at < 0 {
+		return name
+	}
+	_, size := utf8.DecodeRuneInString(name[at:])
+	return fmt.Sprintf("%s_%X%s", name[:at], name[at:at+size], escape(name[at+size:]))
 }
 
 // groupID lets a route with a Group take over the consumer group of that name.

@@ -10,7 +10,7 @@ import (
 )
 
 func TestKafka(t *testing.T) {
-	kafkatest.Require(t)
+	rig.Brokers(t, "Kafka")
 	t.Parallel()
 	nodes := rig.StartNodes(t, "kafka")
 	cluster := kafkatest.In(t, nodes.Dir)

@@ -15,7 +15,7 @@ lint: $(LINTER) ## Run go vet and golangci-lint on all code
 	cd bench && go vet ./... && $(LINTER) run
 
 chaos: ## Run 100,000 messages and 50 faults on every durable broker; ARGS as in ARGS='-seed 7 -run SQLite'
-	scripts/with-brokers -- go test -count=1 -v -timeout 60m ./internal/chaos -messages 100000 -faults 50 $(ARGS)
+	scripts/with-brokers -- go test -count=1 -v -parallel 4 -timeout 60m ./internal/chaos -messages 100000 -faults 50 $(ARGS)
 
 fuzz: ## Fuzz the header readers; ARGS as in ARGS='-fuzztime 10m'
 	go test ./deadletter -run '^$$' -fuzz FuzzReaders -fuzztime 10s $(ARGS)

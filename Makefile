@@ -18,7 +18,7 @@ chaos: ## Run 100,000 messages and 50 faults on every durable broker; ARGS as in
 	scripts/with-brokers -- go test -count=1 -v -parallel 4 -timeout 60m ./internal/chaos -messages 100000 -faults 50 $(ARGS)
 
 fuzz: ## Fuzz the header readers; ARGS as in ARGS='-fuzztime 10m'
-	go test ./deadletter -run '^$$' -fuzz FuzzReaders -fuzztime 10s $(ARGS)
+	go test ./deadletter -run '^$$' -fuzz FuzzReaders -fuzztime 10s -fuzzminimizetime 10x $(ARGS)
 
 bench: ## Time Tailrace beside its peers; ARGS go to the program, as in ARGS='-only clean'
 	cd bench && ../scripts/with-brokers rabbitmq kafka -- \

@@ -2,6 +2,7 @@ package kafka_test
 
 import (
 	"net"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -106,8 +107,15 @@ func TestLeadersMoveAndCommitsFail(t *testing.T) {
 		cluster.ShufflePartitionLeaders()
 	}
 	s.AwaitParked(5)
-	rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 5)
-	rig.Equal(t, "handled", s.AwaitHandled(5).HandledIDs(), rig.IDs("m", 5))
+	var stats brokers.Stats // A failed commit may repeat a message, and so its letter.
+	rig.Poll(t, "everything to be committed", func() bool {
+		var err error
+		stats, err = broker.Stats(t.Context(), brokers.Subscription{Topic: "orders"})
+		rig.Must(t, err)
+		return stats.Ready+stats.Waiting == 0
+	})
+	rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, stats.Parked)
+	s.Await("every message to be handled", func(r rig.Record) bool { return slices.Equal(slices.Compact(r.HandledIDs()), rig.IDs("m", 5)) })
 	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{})
 }
 

@@ -23,7 +23,7 @@ const (
 	commitInterval = 100 * time.Millisecond
 	commitTimeout  = 3 * time.Second
 	// handoverTime is how long a rebalance waits for running handlers. Slower ones run again elsewhere.
-	handoverTime = 10 * time.Second
+	handoverTime = 25 * time.Second
 	// lapseTime is then left for those that are cancelled to return.
 	lapseTime = 2 * time.Second
 	// joinFailures in a row end a stream, so that its route says why it gets nothing.

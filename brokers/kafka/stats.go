@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -16,6 +17,22 @@ import (
 // bounds returns the offsets that each partition of some topics holds, up to the first open transaction.
 // With an error it returns those that it could learn.
 func (k *kafka) bounds(ctx context.Context, names ...string) (map[partitionID]span, error) {
+	// A leader that has just moved is found once the client's metadata has aged.
+	const tries, pause = 6, 150 * time.Millisecond
+	for try := 1; ; try++ {
+		all, err := k.askBounds(ctx, names)
+		if try == tries || !kerr.IsRetriable(err) || isUnknownTopic(err) {
+			return all, err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return all, err
+		}
+	}
+}
+
+func (k *kafka) askBounds(ctx context.Context, names []string) (map[partitionID]span, error) {
 	var starts kadm.ListedOffsets
 	var startErr error
 	var asking sync.WaitGroup

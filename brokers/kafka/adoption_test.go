@@ -141,10 +141,10 @@ func TestTLSAndSASL(t *testing.T) {
 		rig.Publish(t, broker, topic, "m")
 		s.AwaitParked(1)
 		rig.Equal(t, "the broker's name", rig.OnlyLetter(t, broker, topic+".dlq").Origin.Broker, "kafka://"+cluster.Address(1))
-		refused(t, secureURL(cluster, "admin:hunter2", options), "SASL_AUTHENTICATION_FAILED")
+		rig.Refused(t, secureURL(cluster, "admin:hunter2", options), "SASL_AUTHENTICATION_FAILED")
 	}
-	refused(t, "kafka://admin:hunter2@"+cluster.Address(1)+"?tls=true", "certificate")
-	refused(t, "kafka://"+cluster.Address(1), "cannot connect")
+	rig.Refused(t, "kafka://admin:hunter2@"+cluster.Address(1)+"?tls=true", "certificate")
+	rig.Refused(t, "kafka://"+cluster.Address(1), "cannot connect")
 }
 
 func TestTopicsThatOperatorsCreated(t *testing.T) {

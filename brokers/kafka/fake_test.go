@@ -20,15 +20,6 @@ import (
 
 // These need only Go. kfake stands in where real Kafka cannot be made to fail on cue.
 
-func refused(t *testing.T, url, cause string) {
-	t.Helper()
-	_, err := brokers.Open(t.Context(), url)
-	rig.ErrorHas(t, err, cause)
-	if text := err.Error(); strings.Contains(text, "hunter") || strings.Contains(text, "\n") {
-		t.Errorf("the error has a password or a line break: %q", text)
-	}
-}
-
 func TestBadURLsAndUnreachableBrokers(t *testing.T) {
 	t.Parallel()
 	gone, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
@@ -52,7 +43,7 @@ func TestBadURLsAndUnreachableBrokers(t *testing.T) {
 		"kafka://app:hunter/2@127.0.0.1:1?sasl=plain":     "percent-encode",
 		"kafka://app:hunter2@127.0.0.1:1?sasl=plain&x=%z": "must look like",
 	} {
-		refused(t, url, cause)
+		rig.Refused(t, url, cause)
 	}
 }
 

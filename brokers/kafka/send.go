@@ -19,25 +19,33 @@ import (
 // dueReserve is the room that headerDue takes.
 const dueReserve = 48
 
-// address returns a destination's topic, and how to create it if that is ours to do.
-func (k *kafka) address(to driver.Destination) (name string, plan *blueprint) {
+func destinationTopic(to driver.Destination) string {
 	switch sub := to.Subscription; {
 	case to.Kind == driver.ToTopic:
-		return escape(sub.Topic), nil
+		return escape(sub.Topic)
 	case to.Kind == driver.ToParking:
-		return parkingTopic(sub), k.ownBlueprint(sub)
+		return parkingTopic(sub)
 	case to.Delay > 0:
-		return retryTopic(sub, to.Delay), k.ownBlueprint(sub)
+		return retryTopic(sub, to.Delay)
 	default:
-		return replayTopic(sub.Queue), nil
+		return replayTopic(sub.Queue)
 	}
 }
 
+// blueprintFor says how to create a destination's topic, or is nil if that is not ours to do.
+func (k *kafka) blueprintFor(to driver.Destination) *blueprint {
+	if to.Kind == driver.ToParking || to.Kind == driver.ToQueue && to.Delay > 0 {
+		return k.ownBlueprint(to.Subscription)
+	}
+	return nil
+}
+
 func (k *kafka) HeaderRoom(to driver.Destination, message *deadletter.Envelope) int {
-	names := retryTopics(to.Subscription)
-	if to.Kind != driver.ToQueue || to.Subscription.RetryQueue == "" {
-		name, _ := k.address(to)
-		names = []string{name}
+	var names []string
+	if to.Kind == driver.ToQueue && to.Subscription.RetryQueue != "" {
+		names = retryTopics(to.Subscription)
+	} else {
+		names = []string{destinationTopic(to)}
 	}
 	limit := math.MaxInt
 	for _, name := range names {
@@ -55,7 +63,7 @@ func (k *kafka) HeaderRoom(to driver.Destination, message *deadletter.Envelope) 
 }
 
 func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
-	name, plan := k.address(to)
+	name, plan := destinationTopic(to), k.blueprintFor(to)
 	due := time.Now().Add(to.Delay)
 	build := func(i, limit int) (*kgo.Record, error) {
 		if to.Kind == driver.ToTopic {

@@ -12,20 +12,10 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/rabbitmq"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
-
-func refused(t *testing.T, url, cause string) {
-	t.Helper()
-	_, err := brokers.Open(t.Context(), url)
-	rig.ErrorHas(t, err, cause)
-	if text := err.Error(); strings.Contains(text, "hunter") || strings.Contains(text, "\n") {
-		t.Errorf("the error has a password or a line break: %q", text)
-	}
-}
 
 func TestBadURLsAndUnreachableBrokers(t *testing.T) {
 	t.Parallel()
@@ -55,7 +45,7 @@ func TestBadURLsAndUnreachableBrokers(t *testing.T) {
 		"hunter:hunter2@127.0.0.1":       "known scheme",
 		"amqp://app:hunter2@" + silent.Addr().String() + "/?connection_timeout=100": "no answer within 100ms",
 	} {
-		refused(t, url, cause)
+		rig.Refused(t, url, cause)
 	}
 	_, err := rabbitmq.Open(t.Context(), rabbitmq.Config{URL: at, TLS: &tls.Config{MinVersion: tls.VersionTLS12}})
 	rig.ErrorHas(t, err, "not encrypted")
@@ -65,10 +55,10 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
 		management, err := url.Parse(host.File(t, "management-url"))
 		rig.Must(t, err)
-		refused(t, strings.Replace(host.URL, ":guest@", ":hunter2@", 1), "password")
-		refused(t, host.URL+"-missing", "virtual host")
-		refused(t, "amqp://guest:hunter2@"+management.Host, "does not answer in AMQP")
-		refused(t, host.File(t, "tls-url"), "certificate")
+		rig.Refused(t, strings.Replace(host.URL, ":guest@", ":hunter2@", 1), "password")
+		rig.Refused(t, host.URL+"-missing", "virtual host")
+		rig.Refused(t, "amqp://guest:hunter2@"+management.Host, "does not answer in AMQP")
+		rig.Refused(t, host.File(t, "tls-url"), "certificate")
 		rig.Equal(t, "queues", host.Names(t, "queues"), nil)
 	})
 }

@@ -158,3 +158,13 @@ func AwaitStats(tb testing.TB, broker *brokers.Broker, queue string, policy midd
 func ToTopic(topic string) driver.Destination {
 	return driver.Destination{Subscription: driver.Subscription{Topic: topic}}
 }
+
+// Refused checks that opening a URL fails in one line, which names the cause and not the password "hunter…".
+func Refused(tb testing.TB, url, cause string) {
+	tb.Helper()
+	_, err := brokers.Open(tb.Context(), url)
+	ErrorHas(tb, err, cause)
+	if text := err.Error(); strings.Contains(text, "hunter") || strings.Contains(text, "\n") {
+		tb.Errorf("the error has a password or a line break: %q", text)
+	}
+}

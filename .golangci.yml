@@ -54,12 +54,25 @@ linters:
         rabbitmq-client:
           files: ["!**/brokers/rabbitmq/**", "!**/internal/rabbittest/**", "!**/bench/**"]
           deny:
+            - { pkg: github.com/michaelklishin/rabbit-hole, desc: only its adapter imports a broker's client }
             - { pkg: github.com/rabbitmq/amqp091-go, desc: only its adapter imports a broker's client }
             - { pkg: github.com/ThreeDotsLabs/watermill-amqp, desc: only its adapter imports a broker's client }
         kafka-client:
           files: ["!**/brokers/kafka/**", "!**/internal/kafkatest/**", "!**/bench/**", "!**/interop/**"]
           deny:
             - { pkg: github.com/twmb/franz-go, desc: only its adapter imports a broker's client }
+        nats-client:
+          files: ["!**/brokers/nats/**", "!**/internal/natstest/**", "!**/bench/**"]
+          deny:
+            - { pkg: github.com/nats-io, desc: only its adapter imports a broker's client }
+        redis-client:
+          files: ["!**/brokers/redis/**", "!**/internal/redistest/**", "!**/bench/**"]
+          deny:
+            - { pkg: github.com/redis/go-redis, desc: only its adapter imports a broker's client }
+        postgres-client:
+          files: ["!**/brokers/postgres/**", "!**/internal/postgrestest/**", "!**/bench/**"]
+          deny:
+            - { pkg: github.com/jackc/pgx, desc: only its adapter imports a broker's client }
         sqlite-client:
           files: ["!**/brokers/sqlite/**"]
           deny:
@@ -84,7 +97,7 @@ linters:
   exclusions:
     presets: [std-error-handling] # an unchecked deferred Close
     rules:
-      - path: (_test\.go|internal/rig/|internal/rabbittest/|internal/kafkatest/|brokertest/|bench/)
+      - path: (_test\.go|internal/rig/|internal/[a-z]+test/|brokertest/|bench/)
         linters: [gosec]
         text: (G101|G204|G304|G702|G703|G704) # Tests hold made-up passwords, and use their own files, programs and servers.
 

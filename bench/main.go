@@ -17,6 +17,9 @@ import (
 var (
 	brokerURL   = flag.String("url", "", "the `URL` of a RabbitMQ that is used for nothing else")
 	kafkaURL    = flag.String("kafka", "", "the `URL` of a Kafka that is used for nothing else")
+	natsURL     = flag.String("nats", "", "the `URL` of a NATS that is used for nothing else")
+	redisURL    = flag.String("redis", "", "the `URL` of a Redis that is used for nothing else")
+	postgresURL = flag.String("postgres", "", "the `URL` of a PostgreSQL that is used for nothing else")
 	runs        = flag.Int("runs", 3, "runs of each entrant, of which the median counts")
 	only        = flag.String("only", "", "run only what matches this `regexp` of contest/entrant")
 	payloadSize = flag.Int("payload", 1024, "payload size in `bytes`")
@@ -40,9 +43,6 @@ type entrant struct {
 func main() {
 	log.SetFlags(0)
 	flag.Parse()
-	if *brokerURL == "" || *kafkaURL == "" {
-		log.Fatal("bench: -url and -kafka are required; `make bench` starts the brokers and passes them")
-	}
 	selected, err := regexp.Compile(*only)
 	must(err)
 	if *profile != "" {

@@ -31,7 +31,10 @@ func Register(scheme string, open Opener) {
 }
 
 // adapters tells a program that forgot an import which one it needs.
-var adapters = map[string]string{"amqp": "rabbitmq", "amqps": "rabbitmq", "kafka": "kafka", "sqlite": "sqlite", "memory": "memory"}
+var adapters = map[string]string{
+	"amqp": "rabbitmq", "amqps": "rabbitmq", "kafka": "kafka", "nats": "nats", "redis": "redis", "rediss": "redis",
+	"postgres": "postgres", "postgresql": "postgres", "sqlite": "sqlite", "memory": "memory",
+}
 
 var urlScheme = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9+.-]*):(//)?`)
 

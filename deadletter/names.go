@@ -21,8 +21,9 @@ func holdsLettersOf(parkingQueue, queue string) bool {
 	return conventional && parkedFor == queue
 }
 
-// isParkingName also knows the names of queues that many consumers share.
-func isParkingName(queue string) bool {
+// IsParkingName reports whether a queue is named as parking queues are, such as
+// orders.dlq, orders-dlt, orders_error or error.
+func IsParkingName(queue string) bool {
 	_, conventional := originByName("any." + queue)
 	return conventional || strings.HasPrefix(queue, "error.")
 }

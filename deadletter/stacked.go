@@ -21,7 +21,7 @@ func findForeign(message *Envelope, parkedIn string) (findings []finding) {
 		switch {
 		case holdsLettersOf(parkedIn, f.Origin.Queue):
 			return 2
-		case isParkingName(f.Origin.Queue): // It was consuming the other's letters.
+		case IsParkingName(f.Origin.Queue): // It was consuming the other's letters.
 			return 1
 		default:
 			return 0
@@ -67,7 +67,7 @@ func (f *finding) precedes(latest death, parkedIn string) bool {
 		return false
 	}
 	// Expiry is how a delay queue hands a message to its consumer. Other deaths end in a parking queue.
-	return latest.reason != Expired || isParkingName(latest.queue)
+	return latest.reason != Expired || IsParkingName(latest.queue)
 }
 
 // foldForeign adds what other frameworks wrote to the letter, and returns the deaths that are newer still.
@@ -84,14 +84,14 @@ func (l *Letter) foldForeign(message *Envelope, findings []finding, deaths []dea
 	for _, f := range slices.Backward(findings) {
 		l.History = slices.Insert(l.History, 0, f.event())
 	}
-	if isParkingName(newest.Origin.Queue) { // Whoever consumes letters needs the older headers back.
+	if IsParkingName(newest.Origin.Queue) { // Whoever consumes letters needs the older headers back.
 		findings = findings[:1]
 	}
 	l.setAside(message.Headers, findings)
 
 	l.ID, l.Reason, l.Dialect = "", newest.Reason, newest.reader.Dialect
 	l.Error, l.Attempts, l.LastFailedAt, l.Origin = newest.Error, newest.Attempts, newest.At, newest.Origin
-	if len(newer) > 0 && !isParkingName(newer[0].queue) && newer[0].queue != l.Origin.Queue {
+	if len(newer) > 0 && !IsParkingName(newer[0].queue) && newer[0].queue != l.Origin.Queue {
 		l.Error, l.Attempts, l.Origin = Error{}, 0, Origin{} // It went on to die at another consumer.
 		return newer
 	}

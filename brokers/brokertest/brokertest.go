@@ -42,7 +42,7 @@ type testCase struct {
 }
 
 var cases = slices.Concat(nothingIsLost, nothingLoops, crashesAreIsolated, waitingBlocksNobody, keysKeepTheirOrder, messageIsUntouched,
-	failureStaysLocal, lookingChangesNothing, shutdownIsNotFailure, unknownStaysUnknown)
+	failureStaysLocal, lookingChangesNothing, shutdownIsNotFailure, unknownStaysUnknown, operatorsAreServed)
 
 // Run runs every case.
 func Run(t *testing.T, harness Harness) {

@@ -95,7 +95,8 @@ type Position struct {
 // Destination says where a message goes.
 type Destination struct {
 	Kind DestinationKind
-	// Subscription needs only Topic for ToTopic, and only Queue for ToQueue without a Delay.
+	// Subscription needs only Topic for ToTopic, only Queue for ToQueue without a
+	// Delay, and only DeadLetterQueue for ToParking.
 	Subscription Subscription
 	// Delay holds a message for ToQueue in the broker, where it delays no other.
 	Delay time.Duration

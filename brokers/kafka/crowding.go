@@ -1,6 +1,10 @@
 package kafka
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/tailrace-go/tailrace/internal/wake"
+)
 
 // Records behind a key that retries stay lent for minutes, and would fill the window.
 // So a partition gets only a share of it, and its further records stand aside, in order.
@@ -32,7 +36,7 @@ func (s *stream) takeReady() *item {
 		s.ready[0] = nil
 		s.ready, s.readyBytes = s.ready[1:], s.readyBytes-next.cost()
 		if !s.isFull() {
-			signal(s.drained)
+			wake.Up(s.drained)
 		}
 		p := next.partition
 		if next.tag != 0 || len(p.aside) == 0 && (len(next.record.Key) == 0 || !s.hasItsShare(p)) {

@@ -17,6 +17,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
 const (
@@ -37,10 +38,10 @@ const (
 )
 
 func (k *kafka) Consume(ctx context.Context, sub driver.Subscription, window int) (driver.Stream, error) {
-	wake := func() chan struct{} { return make(chan struct{}, 1) }
+	newSignal := func() chan struct{} { return make(chan struct{}, 1) }
 	s := &stream{
 		kafka: k, sub: sub, window: window, partitions: map[partitionID]*partition{}, lent: map[uint64]*item{},
-		arrived: wake(), drained: wake(), mustCommit: wake(), settled: wake(),
+		arrived: newSignal(), drained: newSignal(), mustCommit: newSignal(), settled: newSignal(),
 	}
 	s.live, s.end = context.WithCancelCause(context.Background())
 	ids := map[string]kadm.TopicID{}
@@ -50,7 +51,7 @@ func (k *kafka) Consume(ctx context.Context, sub driver.Subscription, window int
 	}
 
 	connected, hangUp := context.WithCancel(k.open)
-	joined, created := wake(), make(chan struct{})
+	joined, created := newSignal(), make(chan struct{})
 	var err error
 	s.client, err = k.newClient(connected, append(consumerOptions(),
 		kgo.ConsumerGroup(groupID(sub)), kgo.ConsumeTopics(consumedTopics(sub)...), kgo.DisableAutoCommit(), kgo.BlockRebalanceOnPoll(),
@@ -59,7 +60,7 @@ func (k *kafka) Consume(ctx context.Context, sub driver.Subscription, window int
 		kgo.SessionTimeout(k.config.SessionTimeout), kgo.HeartbeatInterval(min(time.Second, k.config.SessionTimeout/4)),
 		kgo.OnPartitionsAssigned(func(context.Context, *kgo.Client, map[string][]int32) {
 			<-created
-			signal(joined)
+			wake.Up(joined)
 		}),
 		kgo.AdjustFetchOffsetsFn(s.takeOver),
 		kgo.OnPartitionsRevoked(func(_ context.Context, _ *kgo.Client, revoked map[string][]int32) { s.handOver(revoked) }),
@@ -145,7 +146,7 @@ func (s *stream) takeOver(ctx context.Context, assigned map[string]map[int32]kgo
 		}
 	}
 	s.failedJoins.Store(0)
-	signal(s.mustCommit)
+	wake.Up(s.mustCommit)
 	return assigned, nil
 }
 
@@ -254,7 +255,7 @@ func (s *stream) commitRegularly() {
 			p.changed, p.announced = p.changed || err != nil, p.announced || err == nil
 		}
 		s.mu.Unlock()
-		signal(s.arrived)
+		wake.Up(s.arrived)
 	}
 }
 
@@ -330,7 +331,7 @@ func (s *stream) fetch() {
 		})
 		fetches.EachPartition(s.acceptAll)
 		s.client.AllowRebalance()
-		signal(s.arrived)
+		wake.Up(s.arrived)
 	}
 }
 

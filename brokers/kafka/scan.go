@@ -14,6 +14,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
 const (
@@ -111,7 +112,7 @@ func (k *kafka) lock(ctx context.Context, parking string) (locked context.Contex
 		kgo.OnPartitionsRevoked(onLoss), kgo.OnPartitionsLost(onLoss),
 		kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, assigned map[string][]int32) {
 			if slices.Contains(assigned[name], 0) {
-				signal(acquired)
+				wake.Up(acquired)
 			}
 		}),
 		kgo.WithHooks(groupErrors(func(err error) {

@@ -12,6 +12,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
 const (
@@ -104,13 +105,6 @@ type stream struct {
 	lent       map[uint64]*item
 	lastTag    uint64
 	window     int
-}
-
-func signal(waiter chan<- struct{}) {
-	select {
-	case waiter <- struct{}{}:
-	default:
-	}
 }
 
 func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
@@ -232,8 +226,8 @@ func (s *stream) disown(p *partition) {
 	if p.paused {
 		s.setPaused(p, false)
 	}
-	signal(s.drained)
-	signal(s.arrived)
+	wake.Up(s.drained)
+	wake.Up(s.arrived)
 }
 
 // Resize has nothing to give back: what was fetched stays with the partition's owner.
@@ -263,13 +257,13 @@ func (s *stream) settle(tag uint64, record func(*item)) {
 	defer s.mu.Unlock()
 	settled := s.lent[tag]
 	if len(s.lent) >= s.window || len(s.ready) == 0 {
-		signal(s.arrived)
+		wake.Up(s.arrived)
 	}
 	delete(s.lent, tag)
 	p := settled.partition
 	p.lent, p.changed = p.lent-1, true
 	if record(settled); p.lent == 0 {
-		signal(s.settled)
+		wake.Up(s.settled)
 	}
 }
 

@@ -46,7 +46,8 @@ func (c *client) Declare(ctx context.Context, sub driver.Subscription) ([]string
 	}
 	return nil, c.do(ctx, func() error {
 		c.ensure(sub.DeadLetterQueue, true)
-		if q := c.ensure(sub.Queue, false); !slices.Contains(q.topics, sub.Topic) {
+		q := c.ensure(sub.Queue, false)
+		if q.parksIn = sub.DeadLetterQueue; !slices.Contains(q.topics, sub.Topic) {
 			q.topics = append(q.topics, sub.Topic)
 		}
 		return nil

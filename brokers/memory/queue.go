@@ -12,6 +12,8 @@ import (
 // queue is guarded by its Server's mutex, like everything in this package.
 type queue struct {
 	parking   bool
+	paused    bool
+	parksIn   string
 	topics    []string
 	ready     []*entry
 	waiting   []*entry // soonest first

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
 const (
@@ -64,17 +66,10 @@ func (a *acker) add(list *[]uint64, tag uint64) {
 	pending, batch := len(a.acks)+len(a.releases), max(1, a.window/4)
 	a.mu.Unlock()
 	if pending == 1 {
-		signal(a.first)
+		wake.Up(a.first)
 	}
 	if pending == batch {
-		signal(a.full)
-	}
-}
-
-func signal(waiter chan<- struct{}) {
-	select {
-	case waiter <- struct{}{}:
-	default:
+		wake.Up(a.full)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
 const (
@@ -44,7 +45,7 @@ func Open(ctx context.Context, dialect Dialect) (*Driver, error) {
 	return d, nil
 }
 
-func (d *Driver) wake() { signal(d.woken) }
+func (d *Driver) wake() { wake.Up(d.woken) }
 
 func (d *Driver) String() string { return d.dialect.Name }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
 const closeTimeout = 3 * time.Second
@@ -121,7 +122,7 @@ func (s *stream) end(cause error) {
 		s.err = cause
 	}
 	s.mu.Unlock()
-	signal(s.arrived)
+	wake.Up(s.arrived)
 }
 
 // credit is how many more messages fit in the window, once settlements are committed.
@@ -209,12 +210,5 @@ func (s *stream) commitTurn(t turn, stale bool) {
 		s.lent += len(t.claimed) - t.acks - t.releases
 		s.buffered = append(s.buffered, t.claimed...)
 	})
-	signal(s.arrived)
-}
-
-func signal(waiter chan<- struct{}) {
-	select {
-	case waiter <- struct{}{}:
-	default:
-	}
+	wake.Up(s.arrived)
 }

@@ -7,15 +7,7 @@ title="RabbitMQ $version" prefix=$cache/rabbitmq-$version
 seed=$state
 [[ $name != rabbitmq-node? ]] || seed=${state%?}1
 
-install() {
-  [ ! -x "$prefix/lib/rabbitmq/sbin/rabbitmq-server" ] || return 0
-  local conda
-  conda=$(command -v micromamba mamba conda | head -n 1) || true
-  [ -n "$conda" ] || die "RabbitMQ $version comes from conda-forge: install micromamba (https://mamba.readthedocs.io), then run this again"
-  echo "installing RabbitMQ $version into $prefix" >&2
-  "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "rabbitmq-server=$version" >&2 ||
-    die "could not install rabbitmq-server=$version from conda-forge"
-}
+install() { [ -x "$prefix/lib/rabbitmq/sbin/rabbitmq-server" ] || install_from_conda "rabbitmq-server=$version"; }
 
 configure() {
   [ "$seed" = "$state" ] || [ -f "$seed/port" ] || die "start rabbitmq-node1 first"
@@ -30,7 +22,7 @@ ssl_options.keyfile = $state/key.pem
 ssl_options.verify = verify_none
 ssl_options.fail_if_no_peer_cert = false
 management.tcp.ip = 127.0.0.1
-management.tcp.port = $((port + 2))
+management.tcp.port = $((port + 10000))
 CONF
   if [ "$seed" != "$state" ]; then
     cat >>"$state/rabbitmq.conf" <<CONF
@@ -45,7 +37,7 @@ CONF
   : >"$state/env.conf"
   echo "amqp://guest:guest@127.0.0.1:$port/" >"$state/url"
   echo "amqps://guest:guest@127.0.0.1:$((port + 1))/" >"$state/tls-url"
-  echo "http://guest:guest@127.0.0.1:$((port + 2))" >"$state/management-url"
+  echo "http://guest:guest@127.0.0.1:$((port + 10000))" >"$state/management-url"
 }
 
 enter() {

@@ -39,6 +39,8 @@ var (
 	ErrNoSubscription = driver.ErrNoSubscription
 	ErrQueueNotFound  = driver.ErrQueueNotFound
 	ErrClosed         = driver.ErrClosed
+	// ErrIncomplete means that a scan read what it could, but may have missed some letters.
+	ErrIncomplete = driver.ErrIncomplete
 )
 
 // defaultTimeout bounds a call whose context has no deadline.

@@ -139,6 +139,8 @@ var (
 	ErrNoSubscription = errors.New("no subscription would receive the message")
 	ErrQueueNotFound  = errors.New("no such queue")
 	ErrClosed         = errors.New("the broker is closed")
+	// ErrIncomplete ends a scan that visited what it could, but may have missed some messages.
+	ErrIncomplete = errors.New("some letters could not be seen")
 )
 
 // FailAll is the result of a Send of n messages that all failed with err.

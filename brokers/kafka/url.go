@@ -2,18 +2,18 @@ package kafka
 
 import (
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
 	"net/url"
-	"os"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/sasl/plain"
 	"github.com/twmb/franz-go/pkg/sasl/scram"
+
+	"github.com/tailrace-go/tailrace/internal/tlsfiles"
 )
 
 // ParseURL reads kafka://[user:password@]host:port[,host:port…][?options].
@@ -85,30 +85,14 @@ func parseStart(value string) (time.Time, error) {
 }
 
 func parseTLS(options url.Values) (*tls.Config, error) {
-	hasFiles := options.Has("cacertfile") || options.Has("certfile") || options.Has("keyfile")
+	hasFiles := tlsfiles.Named(options)
 	if enabled, err := strconv.ParseBool(options.Get("tls")); options.Has("tls") && (err != nil || !enabled && hasFiles) {
 		return nil, errors.New("tls must be true or false, and true if there are certificate files")
 	} else if !enabled && !hasFiles {
 		return nil, nil //nolint:nilnil // That is how TLS is off.
 	}
 	config := &tls.Config{MinVersion: tls.VersionTLS12}
-	if options.Has("cacertfile") {
-		pem, err := os.ReadFile(options.Get("cacertfile"))
-		if err != nil {
-			return nil, err
-		}
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("%s holds no PEM certificate", options.Get("cacertfile"))
-		}
-	}
-	if options.Has("certfile") || options.Has("keyfile") {
-		certificate, err := tls.LoadX509KeyPair(options.Get("certfile"), options.Get("keyfile"))
-		if err != nil {
-			return nil, err
-		}
-		config.Certificates = []tls.Certificate{certificate}
-	}
-	return config, nil
+	return config, tlsfiles.Load(config, options)
 }
 
 func (c *Config) setSASL(user *url.Userinfo, mechanism string) error {

@@ -1,20 +1,17 @@
 package kafka
 
 import (
-	"encoding/json"
 	"strconv"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/sidecar"
 )
 
 const (
 	headerUUID = "_watermill_message_uuid"
-	// Kafka's headers are bytes, and it has no properties. These two carry the rest, as JSON.
-	headerTypes      = "tailrace-types"
-	headerProperties = "tailrace-properties"
 	// headerDue is when a record of a retry topic may run, in Unix microseconds.
 	headerDue = "tailrace-due"
 
@@ -30,33 +27,18 @@ func toRecord(topicName string, message *deadletter.Envelope, limit int) (*kgo.R
 	if message.ID != "" {
 		record.Headers = append(record.Headers, kgo.RecordHeader{Key: headerUUID, Value: []byte(message.ID)})
 	}
-	var typed deadletter.Headers // named by their position
-	for i, header := range message.Headers {
+	for _, header := range message.Headers {
 		var value []byte
 		if header.Value != nil {
 			value = []byte(header.Text())
-			if _, isText := header.Value.(string); !isText {
-				typed = append(typed, deadletter.Header{Name: strconv.Itoa(i), Value: header.Value})
-			}
 		}
 		record.Headers = append(record.Headers, kgo.RecordHeader{Key: header.Name, Value: value})
 	}
-	carry := func(name string, value any) error {
-		encoded, err := json.Marshal(value)
-		if recordSize(record)+len(name)+len(encoded)+headerOverhead <= limit {
-			record.Headers = append(record.Headers, kgo.RecordHeader{Key: name, Value: encoded})
+	return record, sidecar.Write(message, func(name string, value []byte) {
+		if recordSize(record)+len(name)+len(value)+headerOverhead <= limit {
+			record.Headers = append(record.Headers, kgo.RecordHeader{Key: name, Value: value})
 		}
-		return err
-	}
-	if len(typed) > 0 {
-		if err := carry(headerTypes, typed); err != nil {
-			return nil, err
-		}
-	}
-	if message.Properties != (deadletter.Properties{}) {
-		return record, carry(headerProperties, message.Properties)
-	}
-	return record, nil
+	})
 }
 
 func recordSize(record *kgo.Record) int {
@@ -69,19 +51,15 @@ func recordSize(record *kgo.Record) int {
 
 func fromRecord(record *kgo.Record) deadletter.Envelope {
 	message := deadletter.Envelope{Key: record.Key, Payload: record.Value}
-	var typed deadletter.Headers
+	var types, properties []byte
 	for _, header := range record.Headers {
 		switch {
 		case header.Key == headerUUID && len(header.Value) > 0 && message.ID == "":
 			message.ID = string(header.Value)
-		case header.Key == headerTypes:
-			if json.Unmarshal(header.Value, &typed) != nil {
-				typed = nil
-			}
-		case header.Key == headerProperties:
-			if json.Unmarshal(header.Value, &message.Properties) != nil {
-				message.Properties = deadletter.Properties{}
-			}
+		case header.Key == sidecar.Types:
+			types = header.Value
+		case header.Key == sidecar.Properties:
+			properties = header.Value
 		case header.Key == headerDue:
 		case header.Value == nil:
 			message.Headers = append(message.Headers, deadletter.Header{Name: header.Key})
@@ -89,12 +67,7 @@ func fromRecord(record *kgo.Record) deadletter.Envelope {
 			message.Headers = append(message.Headers, deadletter.Header{Name: header.Key, Value: string(header.Value)})
 		}
 	}
-	for _, header := range typed {
-		// Someone may have changed the headers since, and then the text is what counts.
-		if i, err := strconv.Atoi(header.Name); err == nil && i >= 0 && i < len(message.Headers) && message.Headers[i].Text() == header.Text() {
-			message.Headers[i].Value = header.Value
-		}
-	}
+	sidecar.Restore(&message, types, properties)
 	if message.Properties.Timestamp.IsZero() && record.Timestamp.UnixMilli() > 0 {
 		message.Properties.Timestamp = record.Timestamp.UTC()
 	}

@@ -76,6 +76,8 @@ type Delivery struct {
 	Tag     uint64
 	// Redelivered is set if the message may have been delivered before.
 	Redelivered bool
+	// Unreadable is set if the broker no longer has the message's content. It is parked with this error, and no handler sees it.
+	Unreadable error
 	// Position is set for a delivery from a topic that is a partitioned log.
 	Position *Position
 	// Revoked, if set, ends when the broker wants this delivery back while the stream

@@ -1,6 +1,7 @@
 package intake
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -17,7 +18,7 @@ import (
 // settled, and a worker from TakeWorker to FreeWorker. One goroutine has it at a time.
 type Delivery struct {
 	driver.Delivery
-	// DecodeErr is set if the broker's custom marshaler refused the message.
+	// DecodeErr is set if the message is unreadable, or the broker's custom marshaler refused it.
 	DecodeErr error
 	// Postpone, if set, sends a retry back to wait that much longer, with no attempt spent.
 	Postpone time.Duration
@@ -66,7 +67,7 @@ func (c *deliveryContext) Value(key any) any {
 // Watermill returns the delivery as a message whose context carries it.
 func (d *Delivery) Watermill(ctx context.Context) *message.Message {
 	msg, err := d.consumer.marshaling.Unmarshal(&d.Message)
-	if err != nil {
+	if err = cmp.Or(d.Unreadable, err); err != nil {
 		d.DecodeErr, msg = err, message.NewMessage(d.Message.MessageID(), nil)
 	}
 	msg.SetContext(&deliveryContext{ctx, d})

@@ -176,6 +176,7 @@ func TestTopicsThatOperatorsCreated(t *testing.T) {
 	for _, suffix := range []string{".retry.short", ".retry.medium", ".retry.long", ".replay", ".dlq", ".journal"} {
 		admin.Create(topic+suffix, 1) // with fewer partitions than the source
 	}
+	admin.Create(topic+".tailrace", 3, "cleanup.policy=compact")
 	admin.Create(topic+".dlq.removed", 1, "retention.ms=-1")
 	startFails("may not write")
 	allow(kadm.NewACLs().Topics(topic), kadm.OpWrite, kadm.OpDescribeConfigs)
@@ -192,6 +193,15 @@ func TestTopicsThatOperatorsCreated(t *testing.T) {
 	rig.Replay(t, broker, topic+".dlq", deadletter.Exhausted, 13)
 	s.AwaitHandled(13)
 	rig.Equal(t, "letters, as another operator sees them", len(rig.Letters(t, cluster.Open(t), topic+".dlq")), 0)
+
+	operator := app.Open(t).Driver().(operations)
+	for _, paused := range []bool{true, false} {
+		rig.Must(t, operator.SetPaused(t.Context(), topic, paused))
+		got, err := broker.Driver().(operations).Paused(t.Context(), topic)
+		rig.Must(t, err)
+		rig.Equal(t, "paused", got, paused)
+	}
+	rig.Equal(t, "the queues that this user sees", len(queuesOf(t, operator, "")), 2)
 }
 
 func TestOneServiceOnRabbitMQAndKafka(t *testing.T) {

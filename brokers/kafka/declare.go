@@ -24,7 +24,7 @@ func (k *kafka) Declare(ctx context.Context, sub driver.Subscription) ([]string,
 	}
 
 	own := slices.Concat(consumedTopics(sub)[1:], []string{parkingTopic(sub)})
-	warnings := make([]string, len(own)+1)
+	warnings := make([]string, len(own)+2)
 	var declaring errgroup.Group
 	for i, name := range own {
 		declaring.Go(func() (err error) {
@@ -32,6 +32,10 @@ func (k *kafka) Declare(ctx context.Context, sub driver.Subscription) ([]string,
 			return err
 		})
 	}
+	declaring.Go(func() error {
+		warnings[len(own)+1] = k.declareControl(ctx, sub)
+		return nil
+	})
 	if _, err := k.ensure(ctx, journalTopic(sub), journalBlueprint); err != nil {
 		warnings[len(own)] = fmt.Sprintf("without its journal, a message that kills the process is never parked, "+
 			"and a restart resets the attempts of one with a key: %v", err)
@@ -61,14 +65,25 @@ func (k *kafka) declareOwn(ctx context.Context, sub driver.Subscription, name st
 		return fmt.Sprintf("this user cannot read the settings of topic %q; it discards unhandled records "+
 			"unless it has retention.ms=-1, retention.bytes=-1 and cleanup.policy=delete", name), nil
 	case !t.keepsEverything():
-		return fmt.Sprintf("topic %q discards unhandled records by its retention or compaction: %s", name, keepingFix(name)), nil
+		return fmt.Sprintf("topic %q discards unhandled records by its retention or compaction: %s", name, k.alterCommand(name, keepingSettings)), nil
 	default:
 		return "", nil
 	}
 }
 
-func keepingFix(name string) string {
-	return "kafka-configs.sh --alter --topic " + name + " --add-config retention.ms=-1,retention.bytes=-1,cleanup.policy=delete"
+func (k *kafka) declareControl(ctx context.Context, sub driver.Subscription) (warning string) {
+	name := controlTopic(sub.Queue)
+	t, err := k.ensure(ctx, name, controlBlueprint)
+	if err == nil {
+		err = k.register(ctx, sub)
+	}
+	if err != nil {
+		return fmt.Sprintf("without Read and Write on topic %q, an operator can neither list nor pause this subscription: %v", name, err)
+	}
+	if t.expires() {
+		return fmt.Sprintf("topic %q forgets this subscription's names, and a pause, by its retention: %s", name, k.alterCommand(name, controlSettings))
+	}
+	return ""
 }
 
 // ownBlueprint spreads retries over the replicas, without the cost of a very wide topic several times over.

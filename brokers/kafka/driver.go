@@ -22,15 +22,24 @@ type kafka struct {
 	shut    context.CancelFunc
 	lookups singleflight.Group
 
-	mu       sync.Mutex
-	topics   map[string]topic
-	removals map[string]*removals // by parking topic
-	streams  map[*stream]struct{}
+	controls digests[control]
+	removals digests[removals]
+	// adopted has the names of the topics that adoptParking has accepted.
+	adopted sync.Map
+
+	mu      sync.Mutex
+	topics  map[string]topic
+	usages  map[string]usage
+	streams map[*stream]struct{}
 }
 
 var (
 	_ driver.HeaderLimiter = (*kafka)(nil)
 	_ driver.WindowSharer  = (*kafka)(nil)
+	_ driver.Inspector     = (*kafka)(nil)
+	_ driver.Pauser        = (*kafka)(nil)
+	_ driver.Drainer       = (*kafka)(nil)
+	_ driver.Examiner      = (*kafka)(nil)
 	_ driver.Journal       = (*kafka)(nil)
 )
 
@@ -38,12 +47,12 @@ var (
 const deliveryTimeout = 30 * time.Second
 
 func newDriver(config Config) (_ *kafka, err error) {
-	k := &kafka{config: config, topics: map[string]topic{}, removals: map[string]*removals{}, streams: map[*stream]struct{}{}}
+	k := &kafka{config: config, topics: map[string]topic{}, usages: map[string]usage{}, streams: map[*stream]struct{}{}}
 	k.open, k.shut = context.WithCancel(context.Background())
 	k.client, err = k.newClient(k.open,
 		kgo.RequiredAcks(kgo.AllISRAcks()),
 		kgo.ProducerLinger(0),
-		kgo.RecordPartitioner(config.partitioner()),
+		kgo.RecordPartitioner(controlsFirst{config.partitioner()}),
 		kgo.ProducerBatchMaxBytesFn(k.maxBatchBytes),
 		kgo.MaxBufferedBytes(2*maxRecordBytes),
 		kgo.UnknownTopicRetries(2),

@@ -7,8 +7,10 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tailrace-go/tailrace/brokers"
@@ -129,4 +131,20 @@ func TestAPartitionWithoutALeaderStopsNoOther(t *testing.T) {
 	})
 	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
 	rig.Equal(t, "handled", s.AwaitHandled(1).Handled, []string{"m"})
+}
+
+func TestExaminerChecksReplicas(t *testing.T) {
+	cluster, broker := fakeCluster(t)
+	client, err := kgo.NewClient(kgo.SeedBrokers(cluster.ListenAddrs()...))
+	rig.Must(t, err)
+	defer client.Close()
+	for name, plan := range map[string]struct {
+		replicas int16
+		inSync   string
+	}{"alone.dlq": {1, "1"}, "lax.dlq": {3, "1"}, "safe.dlq": {3, "2"}} {
+		_, err := kadm.NewClient(client).CreateTopic(t.Context(), 1, plan.replicas, map[string]*string{"retention.ms": new("-1"), "min.insync.replicas": &plan.inSync}, name)
+		rig.Must(t, err)
+	}
+	rig.Equal(t, "fixes", findingsOn(t, broker, ""),
+		map[string]string{"alone.dlq replication": "min.insync.replicas=2", "lax.dlq min-insync-replicas": "min.insync.replicas=2"})
 }

@@ -38,9 +38,26 @@ const (
 )
 
 func (k *kafka) Consume(ctx context.Context, sub driver.Subscription, window int) (driver.Stream, error) {
+	return k.join(ctx, sub, window, retryTopics(sub))
+}
+
+// Drain joins the subscription's group, so it shares the partitions with any replica that still runs.
+func (k *kafka) Drain(ctx context.Context, sub driver.Subscription, window int) (driver.Stream, error) {
+	if known, _ := k.control(ctx, sub.Queue); known.Subscription != nil { // Failing that, the caller's names stand.
+		sub = known.Subscription.subscription()
+	}
+	for _, name := range consumedTopics(sub) {
+		if _, err := k.ensure(ctx, name, nil); err != nil {
+			return nil, err
+		}
+	}
+	return k.join(ctx, sub, window, nil)
+}
+
+func (k *kafka) join(ctx context.Context, sub driver.Subscription, window int, delayed []string) (driver.Stream, error) {
 	newSignal := func() chan struct{} { return make(chan struct{}, 1) }
 	s := &stream{
-		kafka: k, sub: sub, window: window, partitions: map[partitionID]*partition{}, lent: map[uint64]*item{},
+		kafka: k, sub: sub, delayed: delayed, window: window, partitions: map[partitionID]*partition{}, lent: map[uint64]*item{},
 		arrived: newSignal(), drained: newSignal(), mustCommit: newSignal(), settled: newSignal(),
 	}
 	s.live, s.end = context.WithCancelCause(context.Background())
@@ -157,7 +174,7 @@ func (s *stream) own(id partitionID, from progress) *partition {
 	}
 	p := &partition{
 		partitionID: id, progress: progress{finished: from.finished, busy: true}, fetched: from.offset(), changed: true,
-		holdsRetries: slices.Contains(retryTopics(s.sub), id.topic),
+		holdsRetries: slices.Contains(s.delayed, id.topic),
 	}
 	p.revoked, p.revoke = context.WithCancel(context.Background())
 	p.lapsed, p.lapse = context.WithCancel(context.Background())

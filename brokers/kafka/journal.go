@@ -29,11 +29,11 @@ func (k *kafka) Tail(ctx context.Context, sub driver.Subscription, visit func([]
 	if err != nil {
 		return err
 	}
-	everything := map[int32]span{}
+	everything := map[partitionID]span{}
 	for index := range t.partitions {
-		everything[index] = span{0, endless}
+		everything[partitionID{name, index}] = span{0, endless}
 	}
-	return k.read(ctx, name, everything, func(records []*kgo.Record) error {
+	return k.read(ctx, everything, func(_ string, records []*kgo.Record) error {
 		for _, record := range records {
 			visit(record.Value)
 		}

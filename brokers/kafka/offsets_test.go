@@ -1,11 +1,13 @@
 package kafka
 
 import (
+	"bytes"
 	"os"
+	"path/filepath"
 	"reflect"
-	"strings"
 	"testing"
 
+	"github.com/twmb/franz-go/pkg/kgo"
 	"pgregory.net/rapid"
 )
 
@@ -56,20 +58,33 @@ func TestVersion1(t *testing.T) {
 		}
 	}
 
-	stored, err := os.ReadFile("testdata/removed_v1.jsonl")
+	removed, err := removals{}.with(storedRecords(t, "removed_v1.jsonl"))
 	if err != nil {
 		t.Fatal(err)
 	}
-	r := removals{offsets: map[int32]offsetSet{}}
-	for line := range strings.Lines(string(stored)) {
-		if err := r.apply([]byte(line), "this"); err != nil {
-			t.Fatal(err)
-		}
+	letters := survey{id: "this", removals: removed}
+	if got, want := []offsetSet{letters.removed(0), letters.removed(1), letters.removed(2)}, []offsetSet{{{0, 5}}, nil, {{7, 8}}}; !reflect.DeepEqual(got, want) {
+		t.Errorf("removed %v, want %v", got, want)
 	}
-	if want := (map[int32]offsetSet{0: {{0, 5}}, 2: {{7, 8}}}); !reflect.DeepEqual(r.offsets, want) {
-		t.Errorf("removed %v, want %v", r.offsets, want)
-	}
-	if r.apply([]byte(`{"v":2}`), "this") == nil {
+	if _, err := removed.with([]*kgo.Record{{Value: []byte(`{"v":2}`)}}); err == nil {
 		t.Error("an unknown version was passed over, so its letters would be replayed again")
 	}
+
+	got, err := control{}.with(storedRecords(t, "control_v1.jsonl"))
+	want := control{Subscription: &subject{"orders", "billing", "orders.billing", "waits", "failed"}, Paused: new(true), Parking: true}
+	if err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("the control topic says %+v, %v; want %+v", got, err, want)
+	}
+}
+
+func storedRecords(t *testing.T, file string) (records []*kgo.Record) {
+	t.Helper()
+	stored, err := os.ReadFile(filepath.Join("testdata", file))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for line := range bytes.Lines(stored) {
+		records = append(records, &kgo.Record{Topic: "orders.billing.tailrace", Value: line})
+	}
+	return records
 }

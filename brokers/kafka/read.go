@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
 )
 
 // readPatience is how long a read waits for records that should be there.
@@ -15,21 +17,24 @@ const readPatience = 15 * time.Second
 // endless makes a read follow a partition until its context ends.
 const endless = 1<<63 - 1
 
-// read passes a topic's messages within the given offsets to visit, outside any group.
-func (k *kafka) read(ctx context.Context, name string, wanted map[int32]span, visit func([]*kgo.Record) error) error {
-	from, left, follows := map[int32]kgo.Offset{}, map[int32]int64{}, false
-	for index, offsets := range wanted {
-		if offsets.start < offsets.end {
-			from[index], left[index], follows = kgo.NewOffset().At(offsets.start), offsets.end, offsets.end == endless
+// read passes the messages within the given offsets to visit, topic by topic, outside any group.
+func (k *kafka) read(ctx context.Context, wanted map[partitionID]span, visit func(topic string, records []*kgo.Record) error) error {
+	from, left, follows := map[string]map[int32]kgo.Offset{}, map[partitionID]int64{}, false
+	for id, offsets := range wanted {
+		if offsets.start >= offsets.end {
+			continue
 		}
+		if from[id.topic] == nil {
+			from[id.topic] = map[int32]kgo.Offset{}
+		}
+		from[id.topic][id.index], left[id], follows = kgo.NewOffset().At(offsets.start), offsets.end, offsets.end == endless
 	}
 	if len(from) == 0 {
 		return nil
 	}
 	connected, hangUp := context.WithCancel(k.open)
 	defer hangUp()
-	client, err := k.newClient(connected, append(consumerOptions(), kgo.KeepRetryableFetchErrors(),
-		kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{name: from}))...)
+	client, err := k.newClient(connected, append(consumerOptions(), kgo.KeepRetryableFetchErrors(), kgo.ConsumePartitions(from))...)
 	if err != nil {
 		return err
 	}
@@ -37,47 +42,56 @@ func (k *kafka) read(ctx context.Context, name string, wanted map[int32]span, vi
 	defer hangUp() // first, so that closing waits for nothing
 
 	for progressAt := time.Now(); len(left) > 0; {
-		fetches, err := k.poll(ctx, client, name)
+		fetches, err := k.poll(ctx, client)
 		if err != nil {
 			return err
 		}
-		var records []*kgo.Record
-		fetches.EachRecord(func(record *kgo.Record) {
-			end := left[record.Partition]
-			if record.Offset < end && !record.Attrs.IsControl() {
-				records = append(records, record)
+		byTopic := map[string][]*kgo.Record{}
+		fetches.EachPartition(func(fetched kgo.FetchTopicPartition) {
+			id := partitionID{fetched.Topic, fetched.Partition}
+			end, records := left[id], byTopic[id.topic]
+			for _, record := range fetched.Records {
+				if record.Offset < end && !record.Attrs.IsControl() {
+					records = append(records, record)
+				}
 			}
-			if record.Offset+1 >= end {
-				delete(left, record.Partition)
-				client.PauseFetchPartitions(map[string][]int32{name: {record.Partition}})
+			if byTopic[id.topic] = records; len(fetched.Records) > 0 && fetched.Records[len(fetched.Records)-1].Offset+1 >= end {
+				delete(left, id)
+				client.PauseFetchPartitions(map[string][]int32{id.topic: {id.index}})
 			}
 		})
-		if len(records) > 0 {
-			if err := visit(records); err != nil {
+		for name, records := range byTopic {
+			if len(records) == 0 {
+				continue
+			}
+			if err := visit(name, records); err != nil {
 				return err
 			}
 		}
 		if fetches.NumRecords() > 0 {
 			progressAt = time.Now()
 		} else if !follows && time.Since(progressAt) > readPatience {
-			return fmt.Errorf("could not read topic %q to its end: no records for %v", name, readPatience)
+			for id := range left {
+				return fmt.Errorf("%w: partition %d of topic %q gave no records for %v; it may lack a leader, or have an open transaction",
+					driver.ErrIncomplete, id.index, id.topic, readPatience)
+			}
 		}
 	}
 	return nil
 }
 
 // poll returns within a second, with or without records.
-func (k *kafka) poll(ctx context.Context, client *kgo.Client, name string) (_ kgo.Fetches, err error) {
+func (k *kafka) poll(ctx context.Context, client *kgo.Client) (_ kgo.Fetches, err error) {
 	brief, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	fetches := client.PollFetches(brief)
-	fetches.EachError(func(_ string, _ int32, failure error) {
+	fetches.EachError(func(name string, _ int32, failure error) {
 		if isFatal(failure) || errors.Is(failure, kgo.ErrClientClosed) {
 			err = fmt.Errorf("cannot read topic %q: %w", name, failure)
 		} else if isUnknownTopic(failure) { // A new topic's leader may only not know of it yet.
-			before, _ := k.knownTopic(name)
-			if now, lookupErr := k.ensure(ctx, name, nil); lookupErr != nil || now.id != before.id {
-				err = fmt.Errorf("topic %q was deleted while it was being read", name)
+			before, known := k.knownTopic(name)
+			if now, lookupErr := k.ensure(ctx, name, nil); lookupErr != nil || known && now.id != before.id {
+				err = fmt.Errorf("topic %q was deleted while it was being read: %w", name, failure)
 			}
 		}
 	})

@@ -4,14 +4,10 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/twmb/franz-go/pkg/kgo"
-
-	"github.com/tailrace-go/tailrace/brokers/driver"
 )
 
 // Kafka cannot delete one record, so a topic beside the parking topic says which of its records are gone.
@@ -25,99 +21,66 @@ type removal struct {
 	Offsets map[int32][][2]int64 `json:"offsets"`
 }
 
-// removals is what has been read of that topic, so that a second look reads only what is new.
-type removals struct {
-	mu sync.Mutex
-	// of names both topics by their ids.
-	of      string
-	readTo  map[int32]int64
-	offsets map[int32]offsetSet
-}
+// removals is that topic's summary. Its keys have the parking topic's id in place of its name.
+type removals map[partitionID]offsetSet
 
-func (r *removals) apply(value []byte, topicID string) error {
-	var removed removal
-	if err := json.Unmarshal(value, &removed); err != nil || removed.Version != 1 {
-		return errors.New("it has a record that this Tailrace cannot read, so replayed letters could be replayed again")
+func (r removals) with(records []*kgo.Record) (removals, error) {
+	next := removals{}
+	for id, set := range r {
+		next[id] = slices.Clone(set)
 	}
-	for index, pairs := range removed.Offsets {
-		for _, pair := range pairs {
-			if set := r.offsets[index]; removed.TopicID == topicID {
+	for _, record := range records {
+		var removed removal
+		if err := json.Unmarshal(record.Value, &removed); err != nil || removed.Version != 1 {
+			return nil, fmt.Errorf("topic %q has a record that this Tailrace cannot read, so replayed letters could be replayed again", record.Topic)
+		}
+		for index, pairs := range removed.Offsets {
+			id := partitionID{removed.TopicID, index}
+			set := next[id]
+			for _, pair := range pairs {
 				set.add(pair[0], pair[1])
-				r.offsets[index] = set
 			}
+			next[id] = set
 		}
 	}
-	return nil
+	return next, nil
 }
 
 // survey is a parking topic at one moment.
 type survey struct {
 	name, id string
-	held     map[int32]span
-	removed  map[int32]offsetSet
+	held     map[partitionID]span
+	removals removals
 }
 
-func (k *kafka) partitionBounds(ctx context.Context, name string) (map[int32]span, error) {
-	bounds, err := k.bounds(ctx, name)
-	byIndex := map[int32]span{}
-	for id, held := range bounds {
-		byIndex[id.index] = held
+func (s survey) removed(index int32) offsetSet { return s.removals[partitionID{s.id, index}] }
+
+func (s survey) letters() (n int) {
+	for id, held := range s.held {
+		n += s.removed(id.index).absent(held.start, held.end)
 	}
-	return byIndex, err
+	return n
 }
 
+// survey leaves held to its caller.
 func (k *kafka) survey(ctx context.Context, name string) (s survey, err error) {
-	t, err := k.describe(ctx, name)
-	if err != nil {
+	details, err := k.metadata(ctx, name)
+	if err = cmp.Or(err, topicError(name, details[name].Err)); err != nil {
 		return s, err
 	}
-	s = survey{name: name, id: t.id.String()}
-	if s.held, err = k.partitionBounds(ctx, name); err != nil {
-		return s, err
-	}
-	if s.removed, err = k.readRemovals(ctx, s); err != nil && !errors.Is(err, driver.ErrQueueNotFound) {
-		return s, fmt.Errorf("topic %q says which letters were replayed: %w", removalsTopic(name), err)
+	s = survey{name: name, id: details[name].ID.String()}
+	if s.removals, err = k.removals.of(ctx, k, removalsTopic(name)); err != nil {
+		return s, fmt.Errorf("cannot tell which letters were replayed: %w", err)
 	}
 	return s, nil
 }
 
-func (k *kafka) readRemovals(ctx context.Context, of survey) (map[int32]offsetSet, error) {
-	name := removalsTopic(of.name)
-	t, err := k.describe(ctx, name)
-	if err != nil {
-		return nil, err
+func (k *kafka) countLetters(ctx context.Context, name string) (int, error) {
+	s, err := k.survey(ctx, name)
+	if err == nil {
+		s.held, err = k.bounds(ctx, name)
 	}
-	unread, err := k.partitionBounds(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	k.mu.Lock()
-	r := k.removals[of.name]
-	if ids := of.id + t.id.String(); r == nil || r.of != ids {
-		r = &removals{of: ids, readTo: map[int32]int64{}, offsets: map[int32]offsetSet{}}
-		k.removals[of.name] = r
-	}
-	k.mu.Unlock()
-
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for index, held := range unread {
-		unread[index] = span{max(held.start, r.readTo[index]), held.end}
-	}
-	err = k.read(ctx, name, unread, func(records []*kgo.Record) error {
-		for _, record := range records {
-			if err := r.apply(record.Value, of.id); err != nil {
-				return err
-			}
-			r.readTo[record.Partition] = record.Offset + 1
-		}
-		return nil
-	})
-	snapshot := map[int32]offsetSet{}
-	for index, set := range r.offsets {
-		snapshot[index] = slices.Clone(set)
-	}
-	return snapshot, err
+	return s.letters(), err
 }
 
 func (k *kafka) recordRemoval(ctx context.Context, of survey, records []*kgo.Record) error {

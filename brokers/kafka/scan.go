@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -27,13 +26,13 @@ const (
 
 func (k *kafka) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
 	name := escape(queue)
-	if _, err := k.ensure(ctx, name, nil); err != nil {
-		return err
-	}
-	if !strings.HasSuffix(queue, ".dlq") { // A route may well consume a parking topic.
+	if !alwaysParks(queue) {
 		if _, err := k.ensure(ctx, replayTopic(queue), nil); err == nil {
 			return driver.NotParkingError(queue)
 		}
+	}
+	if _, err := k.ensure(ctx, name, nil); err != nil {
+		return err
 	}
 	if mode == driver.Take {
 		locked, unlock, err := k.lock(ctx, name)
@@ -47,12 +46,18 @@ func (k *kafka) Scan(ctx context.Context, queue string, mode driver.ScanMode, vi
 	if err != nil {
 		return err
 	}
-	unread := map[int32]span{}
-	for index, held := range letters.held {
-		unread[index] = span{letters.removed[index].firstAbsent(held.start), held.end}
+	// Letters can be stored behind an open transaction, so the read waits for that to end.
+	unread, unreached := k.boundsBy(ctx, k.admin.ListEndOffsets, name)
+	if len(unread) == 0 {
+		return unreached
 	}
-	err = k.read(ctx, name, unread, func(records []*kgo.Record) error {
-		records = slices.DeleteFunc(records, func(r *kgo.Record) bool { return letters.removed[r.Partition].has(r.Offset) })
+	for id, held := range unread {
+		unread[id] = span{letters.removed(id.index).firstAbsent(held.start), held.end}
+	}
+	err = k.read(ctx, unread, func(_ string, records []*kgo.Record) error {
+		if len(letters.removals) > 0 {
+			records = slices.DeleteFunc(records, func(r *kgo.Record) bool { return letters.removed(r.Partition).has(r.Offset) })
+		}
 		for page := range slices.Chunk(records, scanPage) {
 			if err := cmp.Or(k.visitPage(ctx, letters, page, mode, visit), ctx.Err()); err != nil {
 				return err
@@ -62,6 +67,9 @@ func (k *kafka) Scan(ctx context.Context, queue string, mode driver.ScanMode, vi
 	})
 	if errors.Is(err, context.Canceled) {
 		return cmp.Or(context.Cause(ctx), err)
+	}
+	if err == nil && unreached != nil {
+		return fmt.Errorf("%w: a partition of topic %q is out of reach: %w", driver.ErrIncomplete, name, unreached)
 	}
 	return err
 }
@@ -96,7 +104,7 @@ func (k *kafka) lock(ctx context.Context, parking string) (locked context.Contex
 	} else if t.forbids(kadm.OpWrite) {
 		return nil, nil, fmt.Errorf("this user may not write to topic %q, which says which letters were replayed", name)
 	} else if t.settings != nil && !t.keepsEverything() {
-		return nil, nil, fmt.Errorf("topic %q would forget which letters were replayed: %s", name, keepingFix(name))
+		return nil, nil, fmt.Errorf("topic %q would forget which letters were replayed: %s", name, k.alterCommand(name, keepingSettings))
 	}
 	locked, lose := context.WithCancelCause(ctx)
 	connected, hangUp := context.WithCancel(k.open)

@@ -64,6 +64,11 @@ func (k *kafka) HeaderRoom(to driver.Destination, message *deadletter.Envelope) 
 
 func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
 	name, plan := destinationTopic(to), k.blueprintFor(to)
+	if to.Kind == driver.ToParking && to.Subscription.Queue == "" {
+		if err := k.adoptParking(ctx, to.Subscription.DeadLetterQueue); err != nil {
+			return driver.FailAll(len(messages), err)
+		}
+	}
 	due := time.Now().Add(to.Delay)
 	build := func(i, limit int) (*kgo.Record, error) {
 		if to.Kind == driver.ToTopic {

@@ -17,10 +17,19 @@ import (
 // bounds returns the offsets that each partition of some topics holds, up to the first open transaction.
 // With an error it returns those that it could learn.
 func (k *kafka) bounds(ctx context.Context, names ...string) (map[partitionID]span, error) {
+	return k.boundsBy(ctx, k.admin.ListCommittedOffsets, names...)
+}
+
+type offsetLister func(ctx context.Context, topics ...string) (kadm.ListedOffsets, error)
+
+func (k *kafka) boundsBy(ctx context.Context, listEnds offsetLister, names ...string) (map[partitionID]span, error) {
+	if len(names) == 0 { // Kafka would take that for all of them.
+		return map[partitionID]span{}, nil
+	}
 	// A leader that has just moved is found once the client's metadata has aged.
 	const tries, pause = 6, 150 * time.Millisecond
 	for try := 1; ; try++ {
-		all, err := k.askBounds(ctx, names)
+		all, err := k.askBounds(ctx, listEnds, names)
 		if try == tries || !kerr.IsRetriable(err) || isUnknownTopic(err) {
 			return all, err
 		}
@@ -32,12 +41,12 @@ func (k *kafka) bounds(ctx context.Context, names ...string) (map[partitionID]sp
 	}
 }
 
-func (k *kafka) askBounds(ctx context.Context, names []string) (map[partitionID]span, error) {
+func (k *kafka) askBounds(ctx context.Context, listEnds offsetLister, names []string) (map[partitionID]span, error) {
 	var starts kadm.ListedOffsets
 	var startErr error
 	var asking sync.WaitGroup
 	asking.Go(func() { starts, startErr = k.admin.ListStartOffsets(ctx, names...) })
-	ends, endErr := k.admin.ListCommittedOffsets(ctx, names...)
+	ends, endErr := listEnds(ctx, names...)
 	asking.Wait()
 	all := map[partitionID]span{}
 	ends.Each(func(end kadm.ListedOffset) {
@@ -54,15 +63,26 @@ type position struct {
 	span
 }
 
+func (p position) unlent() int { return max(0, p.finished.absent(p.start, p.end)-p.lent) }
+
+// commitsError is nil for a group that has never run.
+func commitsError(committed kadm.OffsetResponses, err error) error {
+	if err = cmp.Or(err, committed.Error()); errors.Is(err, kerr.GroupIDNotFound) {
+		return nil
+	}
+	return err
+}
+
 func (k *kafka) positions(ctx context.Context, sub driver.Subscription, names []string, bounds map[partitionID]span) (map[partitionID]position, error) {
 	committed, err := k.admin.FetchOffsets(ctx, groupID(sub))
-	if err = cmp.Or(err, committed.Error()); err != nil && !errors.Is(err, kerr.GroupIDNotFound) {
+	if err := commitsError(committed, err); err != nil {
 		return nil, k.orClosed(err)
 	}
 	first, err := k.firstOffsets(ctx, sub, names)
-	if err != nil {
-		return nil, err
-	}
+	return positionsFrom(committed, bounds, first), err
+}
+
+func positionsFrom(committed kadm.OffsetResponses, bounds map[partitionID]span, first map[partitionID]int64) map[partitionID]position {
 	all := map[partitionID]position{}
 	for id, held := range bounds {
 		from := parseProgress(max(held.start, first[id]), "")
@@ -72,7 +92,7 @@ func (k *kafka) positions(ctx context.Context, sub driver.Subscription, names []
 		}
 		all[id] = position{from, held}
 	}
-	return all, nil
+	return all
 }
 
 // firstOffsets returns where a new group begins, if that is not at the earliest record.
@@ -88,33 +108,35 @@ func (k *kafka) firstOffsets(ctx context.Context, sub driver.Subscription, names
 	return first, cmp.Or(err, listed.Error())
 }
 
-// Stats is as of the group's last commit. A retry counts as waiting until it is delivered.
-func (k *kafka) Stats(ctx context.Context, sub driver.Subscription) (stats driver.Stats, err error) {
-	if _, err := k.ensure(ctx, replayTopic(sub.Queue), nil); err != nil {
-		return stats, err
-	}
+// backlog is as of the group's last commit. A retry counts as waiting until it is delivered.
+func (k *kafka) backlog(ctx context.Context, sub driver.Subscription) (driver.Stats, error) {
 	bounds, err := k.bounds(ctx, consumedTopics(sub)...)
 	if err != nil {
-		return stats, err
+		return driver.Stats{}, topicError(sub.Queue, err)
 	}
 	positions, err := k.positions(ctx, sub, consumedTopics(sub), bounds)
+	return countBacklog(sub, positions), err
+}
+
+func countBacklog(sub driver.Subscription, positions map[partitionID]position) (stats driver.Stats) {
+	retries := retryTopics(sub)
+	for id, p := range positions {
+		if slices.Contains(retries, id.topic) {
+			stats.Waiting += p.unlent()
+		} else {
+			stats.Ready += p.unlent()
+		}
+	}
+	return stats
+}
+
+func (k *kafka) Stats(ctx context.Context, sub driver.Subscription) (driver.Stats, error) {
+	stats, err := k.backlog(ctx, sub)
 	if err != nil {
 		return stats, err
 	}
-	for id, p := range positions {
-		count := &stats.Ready
-		if slices.Contains(retryTopics(sub), id.topic) {
-			count = &stats.Waiting
-		}
-		*count += max(0, p.finished.absent(p.start, p.end)-p.lent)
-	}
-
-	letters, err := k.survey(ctx, parkingTopic(sub))
-	if errors.Is(err, driver.ErrQueueNotFound) {
+	if stats.Parked, err = k.countLetters(ctx, parkingTopic(sub)); errors.Is(err, driver.ErrQueueNotFound) {
 		return stats, nil
-	}
-	for index, held := range letters.held {
-		stats.Parked += letters.removed[index].absent(held.start, held.end)
 	}
 	return stats, err
 }

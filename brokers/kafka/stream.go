@@ -86,6 +86,8 @@ type stream struct {
 	kafka  *kafka
 	sub    driver.Subscription
 	client *kgo.Client
+	// delayed are the topics whose records wait until they are due.
+	delayed []string
 	// live ends with the stream, and has the cause.
 	live  context.Context //nolint:containedctx // It is the stream's lifetime.
 	end   context.CancelCauseFunc

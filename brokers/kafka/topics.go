@@ -52,6 +52,9 @@ func journalTopic(sub driver.Subscription) string { return escape(sub.Queue) + "
 func removalsTopic(parkingTopic string) string    { return parkingTopic + ".removed" }
 func parkingTopic(sub driver.Subscription) string { return escape(sub.DeadLetterQueue) }
 
+// alwaysParks matches the names that stay those of parking queues even if a route consumes them.
+func alwaysParks(queue string) bool { return strings.HasSuffix(queue, ".dlq") }
+
 // tiers sort waits by their size. A consumer holds a tier's records in memory until
 // they are due; when too many wait for that, a record waits only behind similar ones.
 var tiers = []struct {
@@ -97,8 +100,12 @@ func (t topic) maxBytes() int {
 	return min(limit, maxRecordBytes)
 }
 
+func (t topic) expires() bool {
+	return strings.Contains(t.settings["cleanup.policy"], "delete") && (t.settings["retention.ms"] != "-1" || t.settings["retention.bytes"] != "-1")
+}
+
 func (t topic) keepsEverything() bool {
-	return t.settings["retention.ms"] == "-1" && t.settings["retention.bytes"] == "-1" && t.settings["cleanup.policy"] == "delete"
+	return t.settings["cleanup.policy"] == "delete" && !t.expires()
 }
 
 func (t topic) forbids(operation kadm.ACLOperation) bool {
@@ -131,6 +138,33 @@ func isUnknownTopic(err error) bool {
 	return errors.Is(err, kerr.UnknownTopicOrPartition) || errors.Is(err, kerr.UnknownTopicID)
 }
 
+func isMissing(err error) bool {
+	return isUnknownTopic(err) || errors.Is(err, kerr.InvalidTopicException)
+}
+
+// topicError names the topic that an error, if any, is about.
+func topicError(name string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case isMissing(err):
+		return fmt.Errorf("%w: %q", driver.ErrQueueNotFound, name)
+	default:
+		return fmt.Errorf("topic %q: %w", name, err)
+	}
+}
+
+func settingsOf(described kadm.ResourceConfig) map[string]string {
+	if described.Err != nil {
+		return nil
+	}
+	settings := map[string]string{}
+	for _, setting := range described.Configs {
+		settings[setting.Key] = setting.MaybeValue()
+	}
+	return settings
+}
+
 // describe asks the broker about a topic, and remembers the answer.
 func (k *kafka) describe(ctx context.Context, name string) (topic, error) {
 	details, err := k.metadata(ctx, name)
@@ -138,20 +172,17 @@ func (k *kafka) describe(ctx context.Context, name string) (topic, error) {
 		return topic{}, err
 	}
 	detail := details[name]
-	if isUnknownTopic(detail.Err) || errors.Is(detail.Err, kerr.InvalidTopicException) {
+	if isMissing(detail.Err) {
 		k.remember(name, nil)
-		return topic{}, fmt.Errorf("%w: %q", driver.ErrQueueNotFound, name)
-	} else if detail.Err != nil {
-		return topic{}, fmt.Errorf("topic %q: %w", name, detail.Err)
+	}
+	if detail.Err != nil {
+		return topic{}, topicError(name, detail.Err)
 	}
 	t := topic{id: detail.ID, partitions: int32(len(detail.Partitions)), allowed: detail.AuthorizedOperations} //nolint:gosec // Kafka counts them so.
 	if !t.forbids(kadm.OpDescribeConfigs) {
 		described, err := k.admin.DescribeTopicConfigs(ctx, name)
-		if err == nil && len(described) == 1 && described[0].Err == nil {
-			t.settings = map[string]string{}
-			for _, setting := range described[0].Configs {
-				t.settings[setting.Key] = setting.MaybeValue()
-			}
+		if err == nil && len(described) == 1 {
+			t.settings = settingsOf(described[0])
 		}
 	}
 	k.remember(name, &t)

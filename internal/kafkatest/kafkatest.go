@@ -35,6 +35,13 @@ func Require(t *testing.T) *Cluster {
 	return In(t, rig.Brokers(t, "Kafka"))
 }
 
+// URL starts a Kafka that the test has to itself, so that its topics can have any name.
+func URL(t *testing.T) string {
+	t.Helper()
+	rig.Brokers(t, "Kafka")
+	return In(t, rig.StartNodes(t, "kafka").Dir).URL
+}
+
 // In returns the Kafka that scripts/broker started in a folder.
 func In(t *testing.T, brokersDir string) *Cluster {
 	t.Helper()

@@ -1,0 +1,141 @@
+package kafka_test
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/rig"
+)
+
+type operations interface {
+	driver.Driver
+	driver.Inspector
+	driver.Pauser
+	driver.Examiner
+}
+
+// queuesOf returns the queues whose names have a prefix, in order.
+func queuesOf(t *testing.T, inspector driver.Inspector, prefix string) []driver.Queue {
+	t.Helper()
+	all, err := inspector.Queues(t.Context())
+	rig.Must(t, err)
+	slices.SortFunc(all, func(a, b driver.Queue) int { return strings.Compare(a.Name, b.Name) })
+	return slices.DeleteFunc(all, func(q driver.Queue) bool { return !strings.HasPrefix(q.Name, prefix) })
+}
+
+func TestQueuesAreFoundByNameAlone(t *testing.T) {
+	cluster, plain, route := setUp(t)
+	cluster, base := cluster.With("partitions=1"), route.Topic
+	topic, broker := base+"/é", cluster.Open(t)
+	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: topic, Group: "eu.billing", DeadLetterQueue: base + "-failed"}))
+	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: topic, Queue: base + "-adopted", DeadLetterQueue: base + "-failed"}))
+	rig.Publish(t, broker, topic, rig.IDs("m", 3)...)
+	for _, foreign := range []string{base + "-foreign", base + "-foreign-dlt"} {
+		plain.Create(foreign, 1)
+		plain.Send(&kgo.Record{Topic: foreign}, &kgo.Record{Topic: foreign}, &kgo.Record{Topic: foreign})
+	}
+	for group, offset := range map[string]int64{base + "-slow": 1, base + "-fast": 3} {
+		offsets := kadm.Offsets{}
+		offsets.AddOffset(base+"-foreign", 0, offset, -1)
+		rig.Must(t, plain.Admin.CommitAllOffsets(t.Context(), group, offsets))
+	}
+
+	operator := cluster.Open(t).Driver().(operations)
+	listed := []driver.Queue{
+		{Name: base + "-adopted", Depth: 3, ParksIn: base + "-failed"},
+		{Name: base + "-failed", Parking: true},
+		{Name: base + "-foreign-dlt", Parking: true, Depth: 3},
+		{Name: topic + ".eu.billing", Depth: 3, ParksIn: base + "-failed"},
+	}
+	rig.Equal(t, "queues", queuesOf(t, operator, base), listed)
+	for _, want := range append(listed, driver.Queue{Name: base + "-foreign", Depth: 2}) {
+		got, err := operator.Queue(t.Context(), want.Name)
+		rig.Must(t, err)
+		rig.Equal(t, "queue", got, want)
+	}
+
+	park := func(name string) error {
+		to := driver.Destination{Kind: driver.ToParking, Subscription: driver.Subscription{DeadLetterQueue: name}}
+		return intake.Send(t.Context(), operator, to, deadletter.Envelope{ID: "m"})
+	}
+	for _, own := range []string{topic, base + "-adopted", base + "-adopted.replay", base + "-failed.removed"} {
+		rig.ErrorHas(t, park(own), "is not a parking queue", base+"-failed")
+	}
+	rig.Must(t, park(base+"-failed"))
+}
+
+// findingsOn returns the findings on the topics with a prefix, by the rest of their name and their check.
+func findingsOn(t *testing.T, broker *brokers.Broker, prefix string) map[string]string {
+	t.Helper()
+	findings, err := broker.Driver().(operations).Examine(t.Context())
+	rig.Must(t, err)
+	fixes := map[string]string{}
+	for _, finding := range findings {
+		if rest, matches := strings.CutPrefix(finding.Subject, prefix); matches {
+			_, fixes[rest+" "+finding.Check], _ = strings.Cut(finding.Fix, " --alter --topic "+finding.Subject+" --add-config ")
+		}
+	}
+	return fixes
+}
+
+func TestExaminerFindsHolesAndItsFixesCloseThem(t *testing.T) {
+	cluster, plain, route := setUp(t)
+	topic, broker := route.Topic, cluster.With("partitions=1").Open(t)
+	plain.Create(topic, 1, "max.message.bytes=2000000")
+	plain.Create(topic+".dlq", 1, "retention.ms=-1")
+	plain.Create(topic+".dlq.removed", 1, "retention.ms=-1", "retention.bytes=1000000")
+	plain.Create(topic+".replay", 1, "cleanup.policy=compact", "max.message.bytes=2000000")
+	plain.Create(topic+".tailrace", 1)
+	plain.Create(topic+"-foreign.DLT", 1)
+	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: topic}))
+	fixes := findingsOn(t, broker, topic)
+	rig.Equal(t, "fixes", fixes, map[string]string{
+		".dlq size-limit":        "max.message.bytes=3048576",
+		".dlq.removed retention": "retention.ms=-1,retention.bytes=-1",
+		".replay compaction":     "retention.ms=-1,retention.bytes=-1,cleanup.policy=delete",
+		".tailrace retention":    "cleanup.policy=compact",
+		"-foreign.DLT retention": "retention.ms=-1,retention.bytes=-1",
+	})
+	for finding, settings := range fixes {
+		for setting := range strings.SplitSeq(settings, ",") {
+			key, value, _ := strings.Cut(setting, "=")
+			_, err := plain.Admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: key, Value: &value}}, topic+strings.Fields(finding)[0])
+			rig.Must(t, err)
+		}
+	}
+	rig.Poll(t, "the findings to be gone", func() bool { return len(findingsOn(t, broker, topic)) == 0 })
+}
+
+func TestScanSaysWhatAnOpenTransactionHides(t *testing.T) {
+	cluster, plain, route := setUp(t)
+	dlq, producer := route.Topic+".dlq", cluster.Dial(t, kgo.TransactionalID(route.Topic), kgo.TransactionTimeout(5*rig.Patience))
+	plain.Create(dlq, 1)
+	plain.Send(&kgo.Record{Topic: dlq})
+	rig.Must(t, producer.BeginTransaction())
+	producer.Send(&kgo.Record{Topic: dlq})
+	plain.Send(&kgo.Record{Topic: dlq})
+	scan := func() (seen int, err error) {
+		err = cluster.Open(t).Driver().Scan(context.Background(), dlq, driver.Browse, func(page []deadletter.Envelope) ([]int, error) {
+			seen += len(page)
+			return nil, nil
+		})
+		return seen, err
+	}
+	if seen, err := scan(); seen != 1 || !errors.Is(err, driver.ErrIncomplete) {
+		t.Errorf("saw %d letters and %v, want 1 and ErrIncomplete", seen, err)
+	}
+	rig.Must(t, producer.EndTransaction(t.Context(), kgo.TryAbort))
+	seen, err := scan()
+	rig.Must(t, err)
+	rig.Equal(t, "letters", seen, 2)
+}

@@ -2,8 +2,10 @@ CREATE TABLE tailrace_schema (version INTEGER NOT NULL);
 INSERT INTO tailrace_schema (version) VALUES (1);
 
 CREATE TABLE tailrace_queues (
-    name TEXT PRIMARY KEY,
-    kind TEXT NOT NULL CHECK (kind IN ('work', 'parking'))
+    name     TEXT PRIMARY KEY,
+    kind     TEXT NOT NULL CHECK (kind IN ('work', 'parking')),
+    parks_in TEXT, -- set for a subscription's queue
+    paused   BOOLEAN NOT NULL DEFAULT FALSE
 );
 
 CREATE TABLE tailrace_bindings (
@@ -15,6 +17,7 @@ CREATE TABLE tailrace_bindings (
 -- AUTOINCREMENT never reuses an id, so a late acknowledgement cannot hit another row.
 CREATE TABLE tailrace_leases (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    queue      TEXT NOT NULL,
     expires_at INTEGER NOT NULL -- Unix milliseconds
 );
 
@@ -22,11 +25,11 @@ CREATE TABLE tailrace_messages (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
     queue      TEXT NOT NULL,
     due_at     INTEGER NOT NULL,           -- Unix milliseconds; 0 in a parking queue
+    size       INTEGER NOT NULL,           -- of its body, in bytes
     owner      INTEGER NOT NULL DEFAULT 0, -- a lease, or 0
     deliveries INTEGER NOT NULL DEFAULT 0
 );
-CREATE INDEX tailrace_messages_due ON tailrace_messages (queue, due_at, id, owner);
-CREATE INDEX tailrace_messages_lent ON tailrace_messages (owner) WHERE owner <> 0;
+CREATE INDEX tailrace_messages_due ON tailrace_messages (queue, due_at);
 
 -- Apart from its message, so that lending one does not rewrite its payload.
 CREATE TABLE tailrace_bodies (

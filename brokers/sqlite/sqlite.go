@@ -10,7 +10,6 @@ package sqlite
 import (
 	"context"
 	"database/sql"
-	_ "embed"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -18,9 +17,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-
-	"modernc.org/sqlite"
-	sqlite3 "modernc.org/sqlite/lib"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/internal/sqlqueue"
@@ -35,9 +31,6 @@ func init() {
 		return Open(ctx, path)
 	})
 }
-
-//go:embed schema_v1.sql
-var schemaV1 string
 
 // Open returns the broker in the file at path.
 func Open(ctx context.Context, path string) (*brokers.Broker, error) {
@@ -62,7 +55,7 @@ func Open(ctx context.Context, path string) (*brokers.Broker, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	return open(ctx, name, db.Close, func(ctx context.Context, create bool) (*sql.Conn, error) {
+	return open(ctx, name, path, db.Close, func(ctx context.Context, create bool) (sqlqueue.Conn, error) {
 		if _, err := os.Stat(path); !create && errors.Is(err, fs.ErrNotExist) {
 			return nil, sqlqueue.ErrNoDatabase
 		}
@@ -77,53 +70,33 @@ func New(ctx context.Context, db *sql.DB) (*brokers.Broker, error) {
 	if db.Stats().MaxOpenConnections == 1 {
 		return nil, errors.New("sqlite: the pool allows one connection, and the broker would keep it; raise SetMaxOpenConns")
 	}
-	return open(ctx, "sqlite:", func() error { return nil }, func(ctx context.Context, create bool) (*sql.Conn, error) {
+	var path string
+	if err := db.QueryRowContext(ctx, `PRAGMA database_list`).Scan(new(int), new(string), &path); err != nil {
+		return nil, fmt.Errorf("sqlite: %w", err)
+	}
+	return open(ctx, "sqlite:"+path, path, func() error { return nil }, func(ctx context.Context, create bool) (sqlqueue.Conn, error) {
 		return connect(ctx, db, create)
 	})
 }
 
 func open(
-	ctx context.Context, name string, release func() error, connect func(context.Context, bool) (*sql.Conn, error),
+	ctx context.Context, name, path string, release func() error, connect func(context.Context, bool) (sqlqueue.Conn, error),
 ) (*brokers.Broker, error) {
-	d, err := sqlqueue.Open(ctx, sqlqueue.Dialect{
-		Name:         name,
-		Connect:      connect,
-		Close:        release,
-		Busy:         isBusy,
-		Migrations:   []string{schemaV1},
-		SchemaExists: `SELECT count(*) > 0 FROM sqlite_schema WHERE name = 'tailrace_schema'`,
-		Begin:        `BEGIN IMMEDIATE`,
-		Now:          `SELECT CAST(round(unixepoch('subsec') * 1000) AS INTEGER)`,
-		Changes:      `PRAGMA data_version`,
-		IDs:          `SELECT value FROM json_each($1)`,
-	})
+	database := dialect
+	database.Name, database.Connect, database.Close, database.WriteLock = name, connect, release, sqlqueue.WriteLockOf(path)
+	d, err := sqlqueue.Open(ctx, database)
 	if err != nil {
 		return nil, err
 	}
 	return brokers.New(d), nil
 }
 
-func connect(ctx context.Context, db *sql.DB, create bool) (*sql.Conn, error) {
-	conn, err := db.Conn(ctx)
-	if err != nil {
-		return nil, err
-	}
-	// The wait for a lock is short because the driver tries again itself. SQLite's
-	// own backoff grows until a busy writer starves every other process.
-	settings := `PRAGMA busy_timeout = 1; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON;
-		PRAGMA journal_size_limit = 67108864;`
-	if create {
-		settings += `PRAGMA journal_mode = WAL;`
-	}
-	if _, err := conn.ExecContext(ctx, settings); err != nil {
-		sqlqueue.Discard(conn)
-		return nil, err
-	}
-	return conn, nil
-}
+// TxPublisher is a Watermill publisher that also has [brokers.Broker.Send].
+type TxPublisher = sqlqueue.TxPublisher
 
-func isBusy(err error) bool {
-	const primaryCode = 0xff
-	failure, ok := errors.AsType[*sqlite.Error](err)
-	return ok && failure.Code()&primaryCode == sqlite3.SQLITE_BUSY
+// InTx returns a publisher whose messages are delivered if tx commits, and
+// otherwise never. tx must be on the broker's file. The broker cannot write
+// until tx ends, so do not wait for the broker's own Publish meanwhile.
+func InTx(broker *brokers.Broker, tx *sql.Tx) *TxPublisher {
+	return sqlqueue.InTx(broker, "sqlite", sqlqueue.Tx{Tx: tx})
 }

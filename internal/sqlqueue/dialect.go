@@ -1,5 +1,5 @@
 // Package sqlqueue is the driver for brokers that are SQL databases. A Dialect
-// supplies the little that differs between them.
+// supplies what differs between them.
 //
 // A message is a small row that changes as it is lent and returned, and a body
 // that never does. A consumer owns the rows that it has claimed for as long as
@@ -8,8 +8,11 @@ package sqlqueue
 
 import (
 	"context"
-	"database/sql"
 	"errors"
+	"strings"
+	"time"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
 )
 
 // ErrNoDatabase is what Dialect.Connect returns when it may not create one.
@@ -21,22 +24,102 @@ type Dialect struct {
 	Name string
 	// Connect returns a connection whose commits are durable. Unless create is
 	// set, it changes nothing in the database.
-	Connect func(ctx context.Context, create bool) (*sql.Conn, error)
+	Connect func(ctx context.Context, create bool) (Conn, error)
 	// Close releases what Connect holds.
 	Close func() error
-	// Busy reports whether an error only means that another process has the lock.
+	// Busy reports whether an error only means that another connection was in the way.
 	Busy func(error) bool
+	// WriteLock is set if the database has one writer at a time. The driver then
+	// keeps one connection, and otherwise one for each kind of work.
+	WriteLock *WriteLock
+	// CloseTimeout bounds the wait for a stream's last commit.
+	CloseTimeout time.Duration
 
 	// Migrations take the schema from version i to version i+1.
 	Migrations []string
 	// SchemaExists selects whether the table tailrace_schema exists.
 	SchemaExists string
-	// Begin starts a transaction that will write.
-	Begin string
-	// Now selects the time in Unix milliseconds.
-	Now string
-	// Changes selects a number that changes when another connection commits.
+	// Begin starts a transaction that will write, and BeginRead, if set, one that will not.
+	Begin, BeginRead []Statement
+	// Serialize, if set, waits for every other transaction that has run it to end.
+	Serialize string
+	// Macros expands these in every statement:
+	//
+	//	{now}          the time in Unix milliseconds
+	//	{in $1}        tests for being among the numbers in $1, an []int64
+	//	{skip locked}  locks the selected rows, and passes over those that are locked
+	//	{keep}         keeps the selected rows from being deleted
+	Macros *strings.Replacer
+	// Insert returns statements that store each body in each of the queues that
+	// targets selects, as (name, kind), for $1 = name. They pass those queues' names to stored.
+	Insert func(targets, name string, bodies []Body, stored func(Row) error) []Statement
+	// Claim returns statements that lend messages, and pass each to read as
+	// (id, earlier deliveries, envelope, payload, whether that is null), in order.
+	Claim func(claim Claim, read func(Row) error) []Statement
+
+	// Changes, if set, selects a number that changes when another connection commits.
 	Changes string
-	// IDs is a subquery that yields the numbers in $1, a JSON array.
-	IDs string
+	// Notify, if set, tells every Watch that the queue $1 has messages, as Insert does.
+	Notify string
+	// Watch, if set, runs from the first lease until ctx ends. It passes on
+	// notifications, and "" when it may have missed some.
+	Watch func(ctx context.Context, filled func(queue string))
+	// Removed, if set, is told how many messages a commit has removed. It must not block.
+	Removed func(messages int)
+
+	Checks []Check
+}
+
+// Runner runs statements in order, in as few round trips as it can, up to the first that fails.
+type Runner interface {
+	Run(ctx context.Context, statements []Statement) error
+}
+
+// Conn is one connection. Closing it rolls back its transaction.
+type Conn interface {
+	Runner
+	Close()
+}
+
+// Statement is SQL with its arguments.
+type Statement struct {
+	SQL  string
+	Args []any
+	// Read, if set, is called for each row.
+	Read func(Row) error
+	// Script marks several statements, without arguments or rows.
+	Script bool
+}
+
+// Row is one row of a result.
+type Row interface {
+	Scan(destinations ...any) error
+}
+
+// Body is a message as it is stored: the payload, and JSON for the rest.
+type Body struct {
+	Envelope, Payload []byte
+	// Delay is in milliseconds. Without one a letter is due at 0, which keeps a parking queue in the order of its ids.
+	Delay int64
+}
+
+// Size is what a body counts towards [PageBytes].
+func (b Body) Size() int { return len(b.Envelope) + len(b.Payload) }
+
+// PageBytes ends a page of large messages early: the one that passes it is the last.
+const PageBytes = 16 << 20
+
+// Claim asks for the first messages of a queue that have no owner. It gets none if its lease is gone.
+type Claim struct {
+	Queue string
+	Lease int64
+	Limit int
+	// Ahead is how many milliseconds before it is due a message may be taken.
+	Ahead int64
+}
+
+// Check is a finding, made for each subject that its query selects.
+type Check struct {
+	Query   string
+	Finding driver.Finding
 }

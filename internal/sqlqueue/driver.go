@@ -5,28 +5,26 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
+	"unicode/utf8"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
-	"github.com/tailrace-go/tailrace/deadletter"
-	"github.com/tailrace-go/tailrace/internal/wake"
-)
-
-const (
-	scanPageRows = 1000
-	// maxMessageBytes is RabbitMQ's largest default, and far below what a database refuses.
-	maxMessageBytes = 128 << 20
 )
 
 // Driver is a [driver.Driver] on a SQL database.
 type Driver struct {
 	dialect *Dialect
-	woken   chan struct{}
-	stop    chan struct{}
-	stopped chan struct{}
+	// lender serves the streams, sender stores messages, and clerk does the rest. They may be one worker.
+	lender, sender, clerk *worker
+	life                  context.Context //nolint:containedctx // It is the driver's lifetime.
+	stop                  context.CancelFunc
+	running               sync.WaitGroup
+	watch                 sync.Once
+	hasSchema             atomic.Bool
 
 	mu      sync.Mutex
-	jobs    []*job
 	streams []*stream
 	// appended is closed, and replaced, at each append to a journal.
 	appended chan struct{}
@@ -34,73 +32,33 @@ type Driver struct {
 
 // Open checks that the database is usable. The first Declare creates its schema.
 func Open(ctx context.Context, dialect Dialect) (*Driver, error) {
-	d := &Driver{
-		dialect: &dialect, woken: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan struct{}), appended: make(chan struct{}),
+	d := &Driver{dialect: &dialect, appended: make(chan struct{})}
+	d.life, d.stop = context.WithCancel(context.Background())
+	d.lender = d.startWorker(true)
+	d.sender, d.clerk = d.lender, d.lender
+	if dialect.WriteLock == nil {
+		d.sender, d.clerk = d.startWorker(false), d.startWorker(false)
 	}
-	go (&worker{Driver: d}).run()
-	_, err := call(ctx, d, reads, func(*session) (struct{}, error) { return struct{}{}, nil })
-	if err != nil && !isEmpty(err) {
+	if err := do(ctx, d.clerk, reads, func(*session) {}); err != nil && !isEmpty(err) {
 		return nil, errors.Join(err, d.Close())
 	}
 	return d, nil
 }
 
-func (d *Driver) wake() { wake.Up(d.woken) }
-
 func (d *Driver) String() string { return d.dialect.Name }
 
-// Declare implements [driver.Driver].
-func (d *Driver) Declare(ctx context.Context, sub driver.Subscription) ([]string, error) {
-	if err := sub.RefuseLimits(d.String()); err != nil {
-		return nil, err
-	}
-	return call(ctx, d, creates, func(db *session) ([]string, error) { return nil, db.declare(sub) })
+func (d *Driver) scheme() string {
+	scheme, _, _ := strings.Cut(d.dialect.Name, ":")
+	return scheme
 }
 
-// Send implements [driver.Driver]. The messages are stored all or none.
-func (d *Driver) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
-	if err := d.send(ctx, to, messages); err != nil {
-		return driver.FailAll(len(messages), err)
+// checkName refuses what a database would, since that would fail everything in the same commit.
+func checkName(name string) error {
+	const longest = 1000
+	if len(name) > longest || !utf8.ValidString(name) || strings.ContainsRune(name, 0) {
+		return fmt.Errorf("%w: the name %.60q is too long, or holds NUL or invalid UTF-8", driver.ErrQueueNotFound, name)
 	}
 	return nil
-}
-
-func (d *Driver) send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) (err error) {
-	bodies := make([]body, len(messages))
-	for i, message := range messages {
-		if bodies[i], err = encodeBody(message); err != nil {
-			return err
-		}
-		// Only new messages are refused: whatever got in can be retried and parked.
-		if size := len(message.Payload) + len(bodies[i].envelope); to.Kind == driver.ToTopic && size > maxMessageBytes {
-			return fmt.Errorf("the message is %d bytes; the limit is %d", size, maxMessageBytes)
-		}
-	}
-	access := writes
-	if to.Kind == driver.ToParking {
-		access = creates
-	}
-	routed, err := call(ctx, d, access, func(db *session) (bool, error) {
-		targets, err := db.targets(to)
-		for _, target := range targets {
-			for _, b := range bodies {
-				if err := db.insert(target, b); err != nil {
-					return false, err
-				}
-			}
-		}
-		return len(targets) > 0, err
-	})
-	switch {
-	case err != nil && !isEmpty(err):
-		return err
-	case routed:
-		return nil
-	case to.Kind == driver.ToTopic:
-		return driver.ErrNoSubscription
-	default:
-		return notFound(to.Subscription.Queue, err)
-	}
 }
 
 func notFound(queue string, why error) error {
@@ -110,138 +68,114 @@ func notFound(queue string, why error) error {
 	return fmt.Errorf("%w: %q", driver.ErrQueueNotFound, queue)
 }
 
-func (d *Driver) kindOf(ctx context.Context, queue string) (queueKind, error) {
-	kind, err := call(ctx, d, reads, func(db *session) (queueKind, error) { return db.kindOf(queue) })
-	if isEmpty(err) || err == nil && kind == noQueue {
-		return noQueue, notFound(queue, err)
+// Declare implements [driver.Driver].
+func (d *Driver) Declare(ctx context.Context, sub driver.Subscription) ([]string, error) {
+	if err := sub.RefuseLimits(d.String()); err != nil {
+		return nil, err
 	}
-	return kind, err
+	return nil, do(ctx, d.clerk, creates, func(db *session) {
+		db.serialize()
+		db.exec(`INSERT INTO tailrace_queues (name, kind, parks_in) VALUES ($1, 'work', $2)
+			ON CONFLICT (name) DO UPDATE SET parks_in = excluded.parks_in`, sub.Queue, sub.DeadLetterQueue)
+		db.ensureParking(sub.DeadLetterQueue, true)
+		db.exec(`INSERT INTO tailrace_bindings (topic, queue) VALUES ($1, $2) ON CONFLICT DO NOTHING`, sub.Topic, sub.Queue)
+	})
+}
+
+// askAbout selects one row about the queue $1, which must exist.
+func askAbout[T any](ctx context.Context, d *Driver, access access, query string, args []any, columns func(*T) []any) (zero T, err error) {
+	queue, _ := args[0].(string)
+	if err := checkName(queue); err != nil {
+		return zero, err
+	}
+	answer, err := call(ctx, d.clerk, access, func(db *session, answer **T) error {
+		db.each(query, args, func(r Row) error {
+			*answer = new(T)
+			return r.Scan(columns(*answer)...)
+		})
+		return nil
+	})
+	switch {
+	case isEmpty(err) || err == nil && answer == nil:
+		return zero, notFound(queue, err)
+	case err != nil:
+		return zero, err
+	}
+	return *answer, nil
+}
+
+func oneColumn[T any](value *T) []any { return []any{value} }
+
+func (d *Driver) isParking(ctx context.Context, queue string) (bool, error) {
+	return askAbout(ctx, d, reads, `SELECT kind = 'parking' FROM tailrace_queues WHERE name = $1`, []any{queue}, oneColumn[bool])
 }
 
 // Consume implements [driver.Driver].
 func (d *Driver) Consume(ctx context.Context, sub driver.Subscription, window int) (driver.Stream, error) {
-	if _, err := d.kindOf(ctx, sub.Queue); err != nil {
-		return nil, err
-	}
-	return d.lease(ctx, sub.Queue, window)
+	return d.consume(ctx, &stream{queue: sub.Queue, window: window})
 }
 
-func (d *Driver) lease(ctx context.Context, queue string, window int) (*stream, error) {
-	owner, err := call(ctx, d, writes, func(db *session) (int64, error) {
-		if err := db.reclaim(); err != nil {
-			return 0, err
-		}
-		return db.newLease()
-	})
-	if err != nil {
+func (d *Driver) consume(ctx context.Context, s *stream) (driver.Stream, error) {
+	if _, err := d.isParking(ctx, s.queue); err != nil {
 		return nil, err
 	}
-	s := &stream{driver: d, queue: queue, owner: owner, window: window, arrived: make(chan struct{}, 1)}
-	d.mu.Lock()
-	d.streams = append(d.streams, s)
-	d.mu.Unlock()
-	d.wake()
+	if err := d.start(ctx, s); err != nil {
+		return nil, err
+	}
+	if d.dialect.Watch != nil {
+		d.watch.Do(func() { d.running.Go(func() { d.dialect.Watch(d.life, d.filled) }) })
+	}
 	return s, nil
 }
 
-// Scan implements [driver.Driver].
-func (d *Driver) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) (err error) {
-	kind, err := d.kindOf(ctx, queue)
-	if err != nil {
-		return err
-	}
-	if kind != parkingQueue {
-		return driver.NotParkingError(queue)
-	}
-	scan := scan{driver: d, queue: queue}
-	scan.last, err = call(ctx, d, reads, func(db *session) (last int64, err error) {
-		err = db.row(`SELECT coalesce(max(id), 0) FROM tailrace_messages`).into(&last)
-		return last, err
+// start gets a stream its lease, and has it served.
+func (d *Driver) start(ctx context.Context, s *stream) (err error) {
+	s.driver, s.arrived = d, make(chan struct{}, 1)
+	s.lease, err = call(ctx, d.lender, writes, func(db *session, lease *int64) error {
+		if err := db.reclaim(); err != nil {
+			return err
+		}
+		db.each(`INSERT INTO tailrace_leases (queue, expires_at) VALUES ($1, {now} + $2) RETURNING id`,
+			[]any{s.queue, leaseTime.Milliseconds()}, into(lease))
+		return nil
 	})
 	if err != nil {
 		return err
 	}
-	if mode == driver.Take {
-		if scan.lease, err = d.lease(ctx, queue, 0); err != nil {
-			return err
-		}
-		defer func() { err = errors.Join(err, scan.lease.Close()) }()
-	}
-	for {
-		if more, err := scan.visitPage(ctx, visit); err != nil || !more {
-			return err
-		}
-	}
+	d.mu.Lock()
+	d.streams = append(d.streams, s)
+	d.mu.Unlock()
+	d.lender.wake()
+	return nil
 }
 
-type scan struct {
-	driver      *Driver
-	queue       string
-	after, last int64
-	// lease holds the pages of a scan that takes.
-	lease *stream
+func (d *Driver) openStreams() []*stream {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Clone(d.streams)
 }
 
-func (s *scan) visitPage(ctx context.Context, visit driver.Visitor) (more bool, err error) {
-	access, after := reads, s.after
-	if s.lease != nil {
-		access = writes
-	}
-	page, err := call(ctx, s.driver, access, func(db *session) ([]row, error) {
-		page, err := db.page(selectParked, s.queue, after, s.last, s.lease == nil, scanPageRows)
-		if err == nil && s.lease != nil {
-			err = db.lend(page, s.lease.owner)
-		}
-		return page, err
-	})
-	if err != nil || len(page) == 0 {
-		return false, err
-	}
-	s.after = page[len(page)-1].id
-	messages := make([]deadletter.Envelope, len(page))
-	for i := range page {
-		messages[i] = page[i].decode()
-	}
-	remove, err := visit(messages)
-	if s.lease == nil {
-		return true, err
-	}
-	removed := make([]bool, len(page))
-	for _, i := range remove {
-		removed[i] = true
-	}
-	for i, r := range page {
-		if removed[i] {
-			s.lease.Ack(uint64(r.id)) //nolint:gosec // Ids are positive.
-		} else {
-			s.lease.Release(uint64(r.id)) //nolint:gosec // Ids are positive.
+// filled has a queue's streams look at it again, or for "" all streams.
+func (d *Driver) filled(queue string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, s := range d.streams {
+		if queue == "" || s.queue == queue {
+			s.stale.Store(true)
+			d.lender.wake()
 		}
 	}
-	if err == nil && s.lease.Lost() {
-		err = fmt.Errorf("lost hold of %q during the scan; letters that were sent on may still be parked", s.queue)
-	}
-	return true, err
-}
-
-// Stats implements [driver.Driver].
-func (d *Driver) Stats(ctx context.Context, sub driver.Subscription) (driver.Stats, error) {
-	if _, err := d.kindOf(ctx, sub.Queue); err != nil {
-		return driver.Stats{}, err
-	}
-	return call(ctx, d, reads, func(db *session) (driver.Stats, error) { return db.stats(sub) })
 }
 
 // Close implements [driver.Driver].
 func (d *Driver) Close() error {
-	d.mu.Lock()
-	streams := slices.Clone(d.streams)
-	d.mu.Unlock()
 	var closing sync.WaitGroup
-	for _, s := range streams {
+	for _, s := range d.openStreams() {
 		closing.Go(func() { _ = s.Close() }) // Failing that, its lease runs out.
 	}
 	closing.Wait()
-	close(d.stop)
-	<-d.stopped
+	d.watch.Do(func() {}) // None starts from here on.
+	d.stop()
+	d.running.Wait()
 	return d.dialect.Close()
 }

@@ -2,7 +2,6 @@ package sqlqueue
 
 import (
 	"context"
-	"database/sql"
 	"time"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
@@ -21,14 +20,12 @@ const (
 
 // Append implements [driver.Journal].
 func (d *Driver) Append(ctx context.Context, sub driver.Subscription, record []byte) error {
-	_, err := call(ctx, d, writes, func(db *session) (id int64, err error) {
-		const insert = `INSERT INTO tailrace_journal (queue, written_at, record) VALUES ($1, $2, $3) RETURNING id`
-		if err := db.row(insert, sub.Queue, db.now, record).into(&id); err != nil {
-			return 0, err
-		}
+	err := do(ctx, d.clerk, writes, func(db *session) {
+		db.serialize() // Ids are then committed in order, so no reader passes one that is yet to come.
+		db.exec(`INSERT INTO tailrace_journal (queue, written_at, record) VALUES ($1, {now}, $2)`, sub.Queue, record)
 		// Ids and times rise together, so the old records are among the first few.
-		return id, db.exec(`DELETE FROM tailrace_journal WHERE id IN (SELECT id FROM tailrace_journal ORDER BY id LIMIT 4)
-			AND (written_at < $1 OR id <= $2)`, db.now-journalAge.Milliseconds(), id-journalRecords)
+		db.exec(`DELETE FROM tailrace_journal WHERE id IN (SELECT id FROM tailrace_journal ORDER BY id LIMIT 4)
+			AND (written_at < {now} - $1 OR id <= (SELECT max(id) FROM tailrace_journal) - $2)`, journalAge.Milliseconds(), journalRecords)
 	})
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -51,16 +48,15 @@ func (d *Driver) Tail(ctx context.Context, sub driver.Subscription, visit func([
 		appended := d.appended
 		d.mu.Unlock()
 		after := last
-		page, err := call(ctx, d, reads, func(db *session) (page []journalRow, err error) {
-			if err := db.readClock(); err != nil {
-				return nil, err
-			}
-			const query = `SELECT id, record FROM tailrace_journal WHERE queue = $1 AND id > $2 AND written_at >= $3 ORDER BY id LIMIT $4`
-			err = db.each(query, []any{sub.Queue, after, db.now - journalAge.Milliseconds(), journalPage}, func(rows *sql.Rows) error {
-				page = append(page, journalRow{})
-				return rows.Scan(&page[len(page)-1].id, &page[len(page)-1].record)
+		page, err := call(ctx, d.clerk, reads, func(db *session, page *[]journalRow) error {
+			const query = `SELECT id, record FROM tailrace_journal WHERE queue = $1 AND id > $2 AND written_at >= {now} - $3 ORDER BY id LIMIT $4`
+			db.each(query, []any{sub.Queue, after, journalAge.Milliseconds(), journalPage}, func(r Row) error {
+				var next journalRow
+				err := r.Scan(&next.id, &next.record)
+				*page = append(*page, next)
+				return err
 			})
-			return page, err
+			return nil
 		})
 		if err != nil {
 			return err

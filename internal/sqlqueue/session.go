@@ -2,55 +2,58 @@ package sqlqueue
 
 import (
 	"context"
-	"database/sql"
-	"database/sql/driver"
 	"errors"
 	"fmt"
 )
 
-// session is one connection with its prepared statements. Statements get no
-// deadline: they are short, and interrupting one would fail its whole batch.
+// session gathers statements for one connection, and sends them when their results are needed.
 type session struct {
-	dialect    *Dialect
-	conn       *sql.Conn
-	statements map[string]*sql.Stmt
-	// now is the database's time at the start of the transaction.
-	now int64
-	// filled notes the queues that the transaction has added to.
-	filled map[string]bool
+	ctx      context.Context //nolint:containedctx // It is the connection's lifetime.
+	dialect  *Dialect
+	conn     Runner
+	expanded map[string]string
+	pending  []Statement
+	// inserts are the pending sends, merged by destination.
+	inserts []*insert
+	// filled notes the queues that the transaction has added to, and removed counts what it has removed.
+	filled  map[string]bool
+	removed int
+	// grace is how long after its end a lease is still respected, in milliseconds.
+	grace int64
+}
+
+func newSession(ctx context.Context, dialect *Dialect, conn Runner) *session {
+	return &session{ctx: ctx, dialect: dialect, conn: conn, expanded: map[string]string{}, filled: map[string]bool{}}
 }
 
 // errNoSchema means that nothing was ever declared in this database.
 var errNoSchema = errors.New("it holds no Tailrace queues")
 
-// openSession connects, and brings an existing schema up to date.
-func openSession(ctx context.Context, dialect *Dialect, create bool) (*session, error) {
-	conn, err := dialect.Connect(ctx, create)
-	if err != nil {
-		return nil, err
-	}
-	s := &session{dialect: dialect, conn: conn, statements: map[string]*sql.Stmt{}, filled: map[string]bool{}}
+// isEmpty reports whether an error means that nothing was ever declared.
+func isEmpty(err error) bool { return errors.Is(err, ErrNoDatabase) || errors.Is(err, errNoSchema) }
+
+// prepareSchema brings an existing schema up to date.
+func (s *session) prepareSchema(create bool) error {
 	version, err := s.schemaVersion()
 	switch {
 	case err != nil:
+		return err
 	case version == 0 && !create:
-		err = errNoSchema
-	case version < len(dialect.Migrations):
-		err = s.transact(s.migrate)
+		return errNoSchema
+	case version < len(s.dialect.Migrations):
+		return s.write(s.migrate)
 	}
-	if err != nil {
-		s.close()
-		return nil, err
-	}
-	return s, nil
+	return nil
 }
 
 func (s *session) schemaVersion() (version int, err error) {
 	var exists bool
-	if err := s.row(s.dialect.SchemaExists).into(&exists); err != nil || !exists {
+	s.each(s.dialect.SchemaExists, nil, into(&exists))
+	if err := s.sync(); err != nil || !exists {
 		return 0, err
 	}
-	if err := s.row(`SELECT version FROM tailrace_schema`).into(&version); err != nil {
+	s.each(`SELECT version FROM tailrace_schema`, nil, into(&version))
+	if err := s.sync(); err != nil {
 		return 0, err
 	}
 	if known := len(s.dialect.Migrations); version > known {
@@ -60,99 +63,93 @@ func (s *session) schemaVersion() (version int, err error) {
 }
 
 func (s *session) migrate() error {
+	s.serialize()
 	version, err := s.schemaVersion() // Another process may have got here first.
 	if err != nil {
 		return err
 	}
 	for _, script := range s.dialect.Migrations[version:] {
-		if _, err := s.conn.ExecContext(context.Background(), script); err != nil {
+		s.pending = append(s.pending, Statement{SQL: script, Script: true})
+		if err := s.sync(); err != nil {
 			return err
 		}
 	}
-	return s.exec(`UPDATE tailrace_schema SET version = $1`, len(s.dialect.Migrations))
+	s.exec(`UPDATE tailrace_schema SET version = $1`, len(s.dialect.Migrations))
+	return nil
 }
 
-func (s *session) transact(work func() error) error {
-	if err := s.exec(s.dialect.Begin); err != nil {
-		return err
-	}
+func (s *session) write(work func() error) error {
+	return s.dialect.WriteLock.hold(func() error { return s.transact(s.dialect.Begin, work) })
+}
+
+func (s *session) read(work func() error) error { return s.transact(s.dialect.BeginRead, work) }
+
+func (s *session) transact(begin []Statement, work func() error) error {
 	clear(s.filled)
-	err := s.readClock()
+	s.removed = 0
+	s.add(begin...)
+	err := work()
 	if err == nil {
-		err = work()
+		s.addInserts()
+		if begin != nil {
+			s.exec(`COMMIT`)
+		}
+		err = s.sync()
 	}
-	if err == nil {
-		err = s.exec(`COMMIT`)
-	}
-	if err != nil {
-		_ = s.exec(`ROLLBACK`) // Some errors have rolled back already.
+	s.pending, s.inserts = nil, nil
+	if err != nil && begin != nil && s.dialect.Busy(err) { // After any other error the connection is closed.
+		s.exec(`ROLLBACK`)
+		_ = s.sync() // It may not have begun.
 	}
 	return err
 }
 
-func (s *session) readClock() error { return s.row(s.dialect.Now).into(&s.now) }
+func (s *session) serialize() {
+	if s.dialect.Serialize != "" {
+		s.exec(s.dialect.Serialize)
+	}
+}
 
-func (s *session) prepare(query string) (statement *sql.Stmt, err error) {
-	if statement = s.statements[query]; statement == nil {
-		if statement, err = s.conn.PrepareContext(context.Background(), query); err == nil {
-			s.statements[query] = statement
+func (s *session) add(statements ...Statement) {
+	for _, statement := range statements {
+		expanded, known := s.expanded[statement.SQL]
+		if !known {
+			expanded = s.dialect.Macros.Replace(statement.SQL)
+			s.expanded[statement.SQL] = expanded
 		}
+		statement.SQL = expanded
+		s.pending = append(s.pending, statement)
 	}
-	return statement, err
 }
 
-func (s *session) exec(query string, args ...any) error {
-	statement, err := s.prepare(query) //nolint:sqlclosecheck // See close.
-	if err == nil {
-		_, err = statement.ExecContext(context.Background(), args...)
-	}
-	return err
+func (s *session) exec(query string, args ...any) { s.add(Statement{SQL: query, Args: args}) }
+
+// each has read called for each row, by the next sync or the commit.
+func (s *session) each(query string, args []any, read func(Row) error) {
+	s.add(Statement{SQL: query, Args: args, Read: read})
 }
 
-// errEnough ends a query early, without failing it.
-var errEnough = errors.New("enough rows")
+// into reads a row. Without one, the destinations stay as they are.
+func into(destinations ...any) func(Row) error {
+	return func(r Row) error { return r.Scan(destinations...) }
+}
 
-func (s *session) each(query string, args []any, read func(*sql.Rows) error) error {
-	statement, err := s.prepare(query) //nolint:sqlclosecheck // See close.
-	if err != nil {
+// collect reads rows of one column.
+func collect[T any](values *[]T) func(Row) error {
+	return func(r Row) error {
+		var value T
+		err := r.Scan(&value)
+		*values = append(*values, value)
 		return err
 	}
-	rows, err := statement.QueryContext(context.Background(), args...)
-	if err != nil {
-		return err
+}
+
+// sync runs what is pending.
+func (s *session) sync() error {
+	s.addInserts()
+	pending := s.pending
+	if s.pending = nil; len(pending) == 0 {
+		return nil
 	}
-	defer rows.Close()
-	for rows.Next() {
-		if err := read(rows); errors.Is(err, errEnough) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-	}
-	return rows.Err()
-}
-
-type rowQuery struct {
-	session *session
-	query   string
-	args    []any
-}
-
-func (s *session) row(query string, args ...any) rowQuery { return rowQuery{s, query, args} }
-
-// into scans the row. Without one, it leaves the destinations as they are.
-func (q rowQuery) into(destinations ...any) error {
-	return q.session.each(q.query, q.args, func(rows *sql.Rows) error { return rows.Scan(destinations...) })
-}
-
-func (s *session) close() {
-	for _, statement := range s.statements {
-		_ = statement.Close() // Nothing is pending on it.
-	}
-	Discard(s.conn)
-}
-
-// Discard closes a connection for good. Back in a caller's pool, it would keep the driver's settings.
-func Discard(conn *sql.Conn) {
-	_ = conn.Raw(func(any) error { return driver.ErrBadConn }) // That is the request, and also the answer.
+	return s.conn.Run(s.ctx, pending)
 }

@@ -5,13 +5,15 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
-const closeTimeout = 3 * time.Second
+// contendedPause is the wait after a claim found every due message locked by others.
+const contendedPause = 10 * time.Millisecond
 
 var errLeaseLapsed = errors.New("the lease lapsed, and another consumer took its messages")
 
@@ -19,16 +21,20 @@ var errLeaseLapsed = errors.New("the lease lapsed, and another consumer took its
 type stream struct {
 	driver *Driver
 	queue  string
-	owner  int64
+	lease  int64
+	// ahead is [Claim.Ahead].
+	ahead int64
 	// dueAt is when there is next something to claim, or zero if that is unknown.
-	// It belongs to the worker.
-	dueAt   time.Time
+	// It and notBefore belong to the worker.
+	dueAt, notBefore time.Time
+	// stale is set when the queue may have something sooner.
+	stale   atomic.Bool
 	arrived chan struct{}
 
 	mu       sync.Mutex
 	window   int
 	lent     int
-	buffered []row
+	buffered []stored
 	acks     []int64
 	releases []int64
 	err      error
@@ -51,13 +57,13 @@ func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
 	}
 }
 
-func (s *stream) pop() (first row, found bool, err error) {
+func (s *stream) pop() (first stored, found bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.err != nil || len(s.buffered) == 0 {
-		return row{}, false, s.err
+		return stored{}, false, s.err
 	}
-	first, s.buffered[0] = s.buffered[0], row{}
+	first, s.buffered[0] = s.buffered[0], stored{}
 	s.buffered = s.buffered[1:]
 	return first, true, nil
 }
@@ -73,7 +79,7 @@ func (s *stream) update(change func()) {
 		s.buffered = nil
 	}
 	s.mu.Unlock()
-	s.driver.wake()
+	s.driver.lender.wake()
 }
 
 func (s *stream) Resize(_ context.Context, window int) error {
@@ -89,27 +95,31 @@ func (s *stream) Release(tag uint64) {
 	s.update(func() { s.releases = append(s.releases, int64(tag)) }) //nolint:gosec // It was an id.
 }
 
-func (s *stream) Lost() bool {
+func (s *stream) Lost() bool { return s.cause() != nil }
+
+func (s *stream) cause() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.err != nil
+	return s.err
 }
 
 func (s *stream) Close() error {
+	s.update(func() { s.window = 0 })
 	s.end(driver.ErrClosed)
-	s.mu.Lock()
-	acks := s.acks
-	s.mu.Unlock()
-	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), s.driver.dialect.CloseTimeout)
 	defer cancel()
-	_, err := call(ctx, s.driver, writes, func(db *session) (struct{}, error) {
-		if err := db.remove(acks, s.owner); err != nil {
-			return struct{}{}, err
+	return do(ctx, s.driver.lender, writes, func(db *session) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		db.exec(`DELETE FROM tailrace_leases WHERE id = $1`, s.lease)
+		db.remove(s.acks)
+		// After a failure, a claim may have been committed without our knowing.
+		if errors.Is(s.err, driver.ErrClosed) && s.lent == len(s.acks)+len(s.releases) {
+			db.giveBack(s.queue, s.releases, s.lease)
+		} else {
+			db.giveBackAll(s.queue, s.lease)
 		}
-		db.filled[s.queue] = true
-		return struct{}{}, db.endLease(s.owner)
 	})
-	return err
 }
 
 // end stops the worker from serving the stream. Its lease then runs out, unless Close ends it.
@@ -147,59 +157,47 @@ func (s *stream) hasWork() bool {
 	return len(s.acks)+len(s.releases) > 0 || s.creditLocked() > 0 && s.isDue()
 }
 
-// turn is what one transaction did for a stream.
-type turn struct {
-	acks, releases int
-	claimed        []row
-	// drained is set if the claim got less than it asked for.
-	drained bool
-	// lost is why the stream cannot go on.
-	lost error
+func (s *stream) askWhenDue(db *session) {
+	s.dueAt = time.Now().Add(time.Hour)
+	const query = `SELECT due_at - {now} FROM tailrace_messages WHERE queue = $1 AND owner = 0 ORDER BY due_at LIMIT 1`
+	db.each(query, []any{s.queue}, func(r Row) error {
+		var wait int64
+		err := r.Scan(&wait)
+		wait = min(max(0, wait-s.ahead), time.Hour.Milliseconds())
+		s.dueAt = time.Now().Add(max(time.Duration(wait)*time.Millisecond, time.Until(s.notBefore)))
+		return err
+	})
 }
 
-func (s *stream) takeTurn(db *session, renew bool) (t turn, err error) {
-	if renew {
-		if t.lost, err = s.renew(db); t.lost != nil || err != nil {
-			return t, err
-		}
-	}
+// turn is what one transaction did for a stream.
+type turn struct {
+	acks, releases, asked int
+	claimed               []stored
+}
+
+func (s *stream) takeTurn(db *session, t *turn) {
 	s.mu.Lock()
 	acks, releases, credit := s.acks, s.releases, s.creditLocked()
 	s.mu.Unlock()
 	t.acks, t.releases = len(acks), len(releases)
-	if err := errors.Join(db.remove(acks, s.owner), db.giveBack(releases, s.owner)); err != nil {
-		return t, err
+	db.remove(acks)
+	db.giveBack(s.queue, releases, s.lease)
+	if credit > 0 && (s.isDue() || db.filled[s.queue]) {
+		t.asked = credit
+		db.add(db.dialect.Claim(Claim{s.queue, s.lease, credit, s.ahead}, readInto(&t.claimed))...)
 	}
-	if len(releases) > 0 {
-		db.filled[s.queue] = true
-	}
-	if credit == 0 || !s.isDue() && !db.filled[s.queue] {
-		return t, nil
-	}
-	if t.claimed, err = db.page(selectDue, s.queue, db.now, credit); err != nil {
-		return t, err
-	}
-	t.drained = len(t.claimed) < credit
-	return t, db.lend(t.claimed, s.owner)
 }
 
-func (s *stream) renew(db *session) (lost, err error) {
-	if held, err := db.renewLease(s.owner); !held {
-		return errLeaseLapsed, err
-	}
-	if kind, err := db.kindOf(s.queue); kind == noQueue {
-		return notFound(s.queue, nil), err
-	}
-	return nil, nil
-}
-
-// commitTurn applies a committed turn. stale says that others may have added to the queue.
-func (s *stream) commitTurn(t turn, stale bool) {
-	if t.lost != nil {
-		s.end(t.lost)
+// commitTurn applies a committed turn, unless the stream was lost.
+func (s *stream) commitTurn(t *turn, lost error) {
+	if lost != nil {
+		s.end(lost)
 		return
 	}
-	if stale || t.drained {
+	if len(t.claimed) < t.asked {
+		if len(t.claimed) == 0 && s.isDue() {
+			s.notBefore = time.Now().Add(contendedPause)
+		}
 		s.dueAt = time.Time{}
 	}
 	if t.acks+t.releases+len(t.claimed) == 0 {

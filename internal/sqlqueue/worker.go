@@ -2,22 +2,20 @@ package sqlqueue
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
 const (
-	leaseTime     = 10 * time.Second
-	renewInterval = 2 * time.Second
-	// A worker that has held the write lock for longestRun steps aside for turnPause, as locks have no queue.
-	longestRun = 100 * time.Millisecond
-	turnPause  = 2 * time.Millisecond
-	// pollInterval is how soon another process's commit is noticed.
+	// busyPause is the least of the waits for another process's lock.
+	busyPause = 2 * time.Millisecond
+	// pollInterval is how soon [Dialect.Changes] shows another process's commit.
 	pollInterval = 20 * time.Millisecond
 	// failurePause keeps a failing database, such as one on a full disk, from being hammered.
 	failurePause = 200 * time.Millisecond
@@ -31,7 +29,7 @@ const (
 	creates        // the database and its schema, if need be
 )
 
-// job is a caller's work for the worker. run may be called more than once.
+// job is a caller's work for a worker. run may be called more than once.
 type job struct {
 	ctx    context.Context //nolint:containedctx // It is the waiting caller's.
 	access access
@@ -39,71 +37,92 @@ type job struct {
 	done   chan error
 }
 
-// call runs work on the worker's connection, and returns once it is committed.
-func call[T any](ctx context.Context, d *Driver, access access, work func(*session) (T, error)) (zero T, err error) {
+// call runs work on a worker's connection, and returns what it and its statements
+// have put in the result, once they are committed.
+func call[T any](ctx context.Context, w *worker, access access, work func(db *session, result *T) error) (zero T, err error) {
 	var result T
-	j := &job{ctx: ctx, access: access, done: make(chan error, 1), run: func(s *session) (err error) {
-		result, err = work(s)
-		return err
+	j := &job{ctx: ctx, access: access, done: make(chan error, 1), run: func(db *session) error {
+		result = *new(T)
+		return work(db, &result)
 	}}
-	d.mu.Lock()
-	d.jobs = append(d.jobs, j)
-	d.mu.Unlock()
-	d.wake()
+	w.mu.Lock()
+	w.jobs = append(w.jobs, j)
+	w.mu.Unlock()
+	w.wake()
 	select {
 	case err := <-j.done:
-		return result, err
+		if err != nil {
+			return zero, err
+		}
+		return result, nil
 	case <-ctx.Done():
-		return zero, fmt.Errorf("%s is slow, or locked by another process: %w", d, ctx.Err())
-	case <-d.stopped:
+		return zero, fmt.Errorf("%s is slow, out of reach or locked: %w", w.driver, ctx.Err())
+	case <-w.driver.life.Done():
 		return zero, driver.ErrClosed
 	}
 }
 
-// worker owns the connection. Everything that is pending when a round starts
-// shares one commit, and so one flush to disk.
+// do is call for statements without results.
+func do(ctx context.Context, w *worker, access access, work func(*session)) error {
+	_, err := call(ctx, w, access, func(db *session, _ *struct{}) error {
+		work(db)
+		return nil
+	})
+	return err
+}
+
+// worker owns a connection. Everything that is pending when a round starts
+// shares one round trip and one commit, and so one flush to disk.
 type worker struct {
-	*Driver
+	driver *Driver
+	// lends is set for the worker that serves the streams.
+	lends bool
+	woken chan struct{}
+
+	mu   sync.Mutex
+	jobs []*job
+
+	conn      Conn
 	session   *session
 	changes   int64
 	polledAt  time.Time
 	renewedAt time.Time
 	// refusals counts the rounds in a row that found the database locked.
 	refusals int
-	// busyFor is how long it has worked since it last stepped aside.
-	busyFor time.Duration
+	stall    stall
 }
 
+func (d *Driver) startWorker(lends bool) *worker {
+	w := &worker{driver: d, lends: lends, woken: make(chan struct{}, 1)}
+	d.running.Go(w.run)
+	return w
+}
+
+func (w *worker) wake() { wake.Up(w.woken) }
+
 func (w *worker) run() {
-	defer close(w.stopped)
 	defer w.disconnect()
 	alarm := time.NewTimer(time.Hour)
 	defer alarm.Stop()
-	for {
+	for w.driver.life.Err() == nil {
 		select {
-		case <-w.stop:
-			return
+		case <-w.driver.life.Done():
 		case <-w.woken:
+			alarm.Reset(w.round())
 		case <-alarm.C:
+			alarm.Reset(w.round())
 		}
-		began := time.Now()
-		idle := w.round()
-		if w.busyFor += time.Since(began); w.refusals > 0 || w.busyFor > longestRun {
-			w.stepAside()
-		}
-		alarm.Reset(idle)
 	}
 }
 
-// stepAside waits for a random time, which grows while many processes compete,
-// except for one whose leases are at stake.
-func (w *worker) stepAside() {
-	pause, unrenewed := turnPause, time.Since(w.renewedAt)
-	if atStake := unrenewed > 2*renewInterval && unrenewed < leaseTime; w.refusals > 0 && !atStake {
-		pause = rand.N(turnPause << min(w.refusals, 4)) //nolint:gosec // Jitter is no secret.
+// backOff waits for a random time, which grows while many processes compete,
+// except for one that has waited for long.
+func (w *worker) backOff() {
+	pause := busyPause
+	if waited := time.Since(w.stall.began); waited < renewInterval || waited > 3*leaseTime {
+		pause = rand.N(busyPause << min(w.refusals, 4)) //nolint:gosec // Jitter is no secret.
 	}
 	time.Sleep(pause)
-	w.busyFor = 0
 }
 
 // round does all pending work, and returns how long there is none to expect.
@@ -111,36 +130,55 @@ func (w *worker) round() time.Duration {
 	w.mu.Lock()
 	jobs := slices.DeleteFunc(w.jobs, func(j *job) bool { return j.ctx.Err() != nil })
 	w.jobs = nil
-	streams := slices.Clone(w.streams)
 	w.mu.Unlock()
+	var streams []*stream
+	if w.lends {
+		streams = w.driver.openStreams()
+	}
 	if len(jobs) == 0 && len(streams) == 0 {
 		w.refusals = 0
 		return time.Hour
 	}
 
+	if w.refusals == 0 {
+		w.stall.began = time.Now()
+	}
 	err := w.serve(jobs, streams)
-	if err != nil && w.dialect.Busy(err) {
+	w.stall.note()
+	if err != nil && w.driver.dialect.Busy(err) {
 		w.mu.Lock()
 		w.jobs = append(jobs, w.jobs...)
 		w.mu.Unlock()
 		w.refusals++
+		w.backOff()
 		return 0
 	}
 	w.refusals = 0
 	if err != nil {
 		w.disconnect()
-		err = fmt.Errorf("%s: %w", w.Driver, err)
+		if err = fmt.Errorf("%s: %w", w.driver, err); w.driver.life.Err() != nil {
+			err = driver.ErrClosed
+		}
+		for _, s := range streams {
+			s.end(err) // Its consumer reports that, and starts another.
+		}
 	}
 	for _, j := range jobs {
 		j.done <- err
 	}
 	if err != nil {
-		for _, s := range streams {
-			s.end(err) // Its consumer reports that, and starts another.
-		}
 		return failurePause
 	}
-	idle := pollInterval
+	return w.idleTime(streams)
+}
+
+func (w *worker) idleTime(streams []*stream) time.Duration {
+	idle := time.Until(w.renewedAt.Add(renewInterval))
+	if len(streams) == 0 {
+		return time.Hour
+	} else if w.driver.dialect.Changes != "" {
+		idle = min(idle, pollInterval)
+	}
 	for _, s := range streams {
 		if s.credit() > 0 {
 			idle = min(idle, time.Until(s.dueAt))
@@ -154,18 +192,16 @@ func (w *worker) serve(jobs []*job, streams []*stream) error {
 	for _, j := range jobs {
 		needed = max(needed, j.access)
 	}
-	if w.session == nil {
-		var err error
-		if w.session, err = openSession(context.Background(), w.dialect, needed == creates); err != nil {
-			return err
-		}
+	if err := w.connect(needed == creates); err != nil {
+		return err
 	}
 	if err := w.lookAhead(streams); err != nil {
 		return err
 	}
+	db := w.session
 	runJobs := func() error {
 		for _, j := range jobs {
-			if err := j.run(w.session); err != nil {
+			if err := j.run(db); err != nil {
 				return err
 			}
 		}
@@ -173,73 +209,127 @@ func (w *worker) serve(jobs []*job, streams []*stream) error {
 	}
 	renew := len(streams) > 0 && time.Since(w.renewedAt) >= renewInterval
 	if needed == reads && !renew && !slices.ContainsFunc(streams, (*stream).hasWork) {
-		return runJobs()
+		if len(jobs) == 0 {
+			return nil
+		}
+		return db.read(runJobs)
 	}
 
 	turns := make([]turn, len(streams))
-	err := w.session.transact(func() (err error) {
+	var lost map[int64]error
+	err := db.write(func() error {
+		db.grace = w.stall.note().Milliseconds()
 		if err := runJobs(); err != nil {
 			return err
 		}
-		for i, s := range streams {
-			if turns[i], err = s.takeTurn(w.session, renew); err != nil {
+		if len(db.inserts) > 0 && len(streams) > 0 { // What is sent can be claimed in the same commit.
+			if err := db.sync(); err != nil {
 				return err
 			}
 		}
-		if renew { // after our own renewals, which a suspended machine makes late
-			return w.session.reclaim()
+		if renew { // Our own come first, as a suspended machine makes them late.
+			lost = db.renew(streams)
+			if err := db.reclaim(); err != nil {
+				return err
+			}
+		}
+		for i, s := range streams {
+			s.takeTurn(db, &turns[i])
 		}
 		return nil
 	})
 	if err != nil {
 		return err
 	}
-	if renew {
-		w.renewedAt = time.Now()
-	}
 	for i, s := range streams {
-		s.commitTurn(turns[i], renew || w.session.filled[s.queue])
+		s.commitTurn(&turns[i], lost[s.lease])
 	}
+	w.committed(renew)
 	return nil
 }
 
-// lookAhead learns when each stream will have something to claim, without the write lock.
+func (w *worker) committed(renewed bool) {
+	if renewed {
+		w.renewedAt = time.Now()
+		w.driver.filled("") // in case a notification was lost
+	}
+	for queue := range w.session.filled {
+		w.driver.filled(queue)
+	}
+	if report := w.driver.dialect.Removed; report != nil && w.session.removed > 0 {
+		report(w.session.removed)
+	}
+}
+
+// lookAhead learns when each stream will have something to claim, without writing.
 func (w *worker) lookAhead(streams []*stream) error {
-	changed := false
-	if len(streams) > 0 && time.Since(w.polledAt) >= pollInterval {
-		before := w.changes
-		if err := w.session.row(w.dialect.Changes).into(&w.changes); err != nil {
+	db, before := w.session, w.changes
+	if query := w.driver.dialect.Changes; query != "" && len(streams) > 0 && time.Since(w.polledAt) >= pollInterval {
+		db.each(query, nil, into(&w.changes))
+		if err := db.sync(); err != nil {
 			return err
 		}
-		w.polledAt, changed = time.Now(), w.changes != before
+		w.polledAt = time.Now()
 	}
+	var unsure []*stream
 	for _, s := range streams {
-		if changed {
+		if stale := s.stale.Swap(false); (stale || w.changes != before) && !s.isDue() {
 			s.dueAt = time.Time{}
 		}
+		if s.dueAt.IsZero() && s.credit() > 0 {
+			unsure = append(unsure, s)
+		}
 	}
-	for _, s := range streams {
-		if !s.dueAt.IsZero() || s.credit() == 0 {
-			continue
+	if len(unsure) == 0 {
+		return nil
+	}
+	return db.read(func() error {
+		for _, s := range unsure {
+			s.askWhenDue(db)
 		}
-		wait, found, err := w.session.untilDue(s.queue)
-		if err != nil {
-			return err
-		}
-		if !found {
-			wait = time.Hour
-		}
-		s.dueAt = time.Now().Add(wait)
+		return nil
+	})
+}
+
+func (w *worker) connect(create bool) (err error) {
+	if w.conn != nil {
+		return nil
+	}
+	d := w.driver
+	if w.conn, err = d.dialect.Connect(d.life, create); err != nil {
+		return err
+	}
+	w.session = newSession(d.life, d.dialect, w.conn)
+	if err := w.session.prepareSchema(create); err != nil {
+		w.disconnect()
+		return err
 	}
 	return nil
 }
 
 func (w *worker) disconnect() {
-	if w.session != nil {
-		w.session.close()
-		w.session = nil
+	if w.conn != nil {
+		w.conn.Close()
+		w.conn, w.session = nil, nil
 	}
 }
 
-// isEmpty reports whether an error means that nothing was ever declared.
-func isEmpty(err error) bool { return errors.Is(err, ErrNoDatabase) || errors.Is(err, errNoSchema) }
+// stall remembers how long the database has lately kept a worker waiting. The
+// others could not renew their leases then either, so that time does not count against them.
+type stall struct {
+	// began is when the worker set about its current work.
+	began     time.Time
+	length    time.Duration
+	forgetsAt time.Time
+}
+
+func (s *stall) note() time.Duration {
+	now := time.Now()
+	if now.After(s.forgetsAt) {
+		s.length = 0
+	}
+	if waited := now.Sub(s.began); waited > max(renewInterval, s.length) {
+		s.length, s.forgetsAt = waited, now.Add(leaseTime)
+	}
+	return s.length
+}

@@ -2,8 +2,10 @@ CREATE TABLE tailrace_schema (version INTEGER NOT NULL);
 INSERT INTO tailrace_schema (version) VALUES (1);
 
 CREATE TABLE tailrace_queues (
-    name TEXT PRIMARY KEY,
-    kind TEXT NOT NULL CHECK (kind IN ('work', 'parking'))
+    name     TEXT PRIMARY KEY,
+    kind     TEXT NOT NULL CHECK (kind IN ('work', 'parking')),
+    parks_in TEXT, -- set for a subscription's queue
+    paused   BOOLEAN NOT NULL DEFAULT FALSE
 );
 
 CREATE TABLE tailrace_bindings (
@@ -14,6 +16,7 @@ CREATE TABLE tailrace_bindings (
 
 CREATE TABLE tailrace_leases (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    queue      TEXT NOT NULL,
     expires_at INTEGER NOT NULL -- Unix milliseconds
 );
 
@@ -21,11 +24,11 @@ CREATE TABLE tailrace_messages (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
     queue      TEXT NOT NULL,
     due_at     INTEGER NOT NULL,           -- Unix milliseconds; 0 in a parking queue
+    size       INTEGER NOT NULL,           -- of its body, in bytes
     owner      INTEGER NOT NULL DEFAULT 0, -- a lease, or 0
     deliveries INTEGER NOT NULL DEFAULT 0
 );
-CREATE INDEX tailrace_messages_due ON tailrace_messages (queue, due_at, id, owner);
-CREATE INDEX tailrace_messages_lent ON tailrace_messages (owner) WHERE owner <> 0;
+CREATE INDEX tailrace_messages_due ON tailrace_messages (queue, due_at);
 
 CREATE TABLE tailrace_bodies (
     id       INTEGER PRIMARY KEY REFERENCES tailrace_messages (id) ON DELETE CASCADE,
@@ -33,14 +36,14 @@ CREATE TABLE tailrace_bodies (
     payload  BLOB
 );
 
-INSERT INTO tailrace_queues VALUES ('orders', 'work'), ('orders.dlq', 'parking');
+INSERT INTO tailrace_queues VALUES ('orders', 'work', 'orders.dlq', FALSE), ('orders.dlq', 'parking', NULL, FALSE);
 INSERT INTO tailrace_bindings VALUES ('orders', 'orders');
-INSERT INTO tailrace_leases VALUES (1, 1700000008000);
+INSERT INTO tailrace_leases VALUES (1, 'orders', 1700000008000);
 INSERT INTO tailrace_messages VALUES
-    (1, 'orders', 1700000000000, 1, 1),
-    (2, 'orders', 1700000000000, 0, 0),
-    (3, 'orders', 1700000001000, 0, 0),
-    (4, 'orders.dlq', 0, 0, 0);
+    (1, 'orders', 1700000000000, 28, 1, 1),
+    (2, 'orders', 1700000000000, 29, 0, 0),
+    (3, 'orders', 1700000001000, 176, 0, 0),
+    (4, 'orders.dlq', 0, 270, 0, 0);
 INSERT INTO tailrace_bodies VALUES
     (1, '{"id":"lent","payload":null}', X''),
     (2, '{"id":"ready","payload":null}', NULL),

@@ -1,0 +1,71 @@
+package sqlite_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/rig"
+)
+
+// holdLock takes the write lock as another program would, and lets go of it later.
+func holdLock(t *testing.T, path string, duration time.Duration) (released <-chan struct{}) {
+	t.Helper()
+	tx, err := openSQL(t, path).BeginTx(t.Context(), nil)
+	rig.Must(t, err)
+	_, err = tx.ExecContext(t.Context(), `UPDATE tailrace_schema SET version = version`)
+	rig.Must(t, err)
+	done := make(chan struct{})
+	time.AfterFunc(duration, func() {
+		_ = tx.Rollback()
+		close(done)
+	})
+	return done
+}
+
+func TestInterruptedScanWaitsForTheLockToRemove(t *testing.T) {
+	t.Parallel()
+	path := tempPath(t)
+	broker := open(t, path)
+	rig.Park(t, broker, "orders", deadletter.Envelope{ID: "taken"}, deadletter.Envelope{ID: "left"})
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	err := broker.Driver().Scan(ctx, "orders.dlq", driver.Take, func([]deadletter.Envelope) ([]int, error) {
+		holdLock(t, path, 5*time.Second)
+		interrupt()
+		return []int{0}, ctx.Err()
+	})
+	rig.Equal(t, "error", err.Error(), context.Canceled.Error())
+	rig.Equal(t, "letter", rig.OnlyLetter(t, broker, "orders.dlq").MessageID, "left")
+}
+
+// While one program has the lock nobody can renew a lease, so that time must not count against any.
+func TestLongLockCostsNoLease(t *testing.T) {
+	t.Parallel()
+	path, sub := tempPath(t), brokers.Subscription{Topic: "orders", Queue: "orders"}
+	var streams []driver.Stream
+	for range 3 {
+		broker := open(t, path)
+		rig.Must(t, broker.Declare(t.Context(), sub))
+		rig.Publish(t, broker, "orders", "m")
+		stream, err := broker.Driver().Consume(t.Context(), sub, 1)
+		rig.Must(t, err)
+		delivery, err := stream.Next(t.Context())
+		rig.Must(t, err)
+		defer stream.Ack(delivery.Tag)
+		streams = append(streams, stream)
+	}
+	rig.Receive(t, "the lock", holdLock(t, path, 11*time.Second))
+	db := openSQL(t, path)
+	rig.Poll(t, "the leases to be renewed or taken", func() bool {
+		var expired int
+		rig.Must(t, db.QueryRowContext(t.Context(), `SELECT count(*) FROM tailrace_leases WHERE expires_at < $1`, time.Now().UnixMilli()).Scan(&expired))
+		return expired == 0
+	})
+	var leases int
+	rig.Must(t, db.QueryRowContext(t.Context(), `SELECT count(*) FROM tailrace_leases`).Scan(&leases))
+	rig.Equal(t, "leases", leases, len(streams))
+}

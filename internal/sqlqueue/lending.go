@@ -1,0 +1,117 @@
+package sqlqueue
+
+import (
+	"time"
+
+	"github.com/tailrace-go/tailrace/deadletter"
+)
+
+const (
+	leaseTime     = 10 * time.Second
+	renewInterval = 2 * time.Second
+)
+
+// stored is a message that was read.
+type stored struct {
+	id         int64
+	deliveries int
+	Body
+}
+
+func (m *stored) decode() deadletter.Envelope {
+	var message deadletter.Envelope
+	if message.UnmarshalJSON(m.Envelope) != nil {
+		// A row that someone damaged must not block its queue, or lose what is left of it.
+		message = deadletter.Envelope{Headers: deadletter.Headers{{Name: "damaged-envelope", Value: string(m.Envelope)}}}
+	}
+	message.Payload = m.Payload
+	return message
+}
+
+// readInto reads the rows of [Dialect.Claim].
+func readInto(page *[]stored) func(Row) error {
+	var m stored
+	var null bool
+	columns := []any{&m.id, &m.deliveries, &m.Envelope, &m.Payload, &null}
+	return func(r Row) error {
+		m = stored{}
+		if err := r.Scan(columns...); err != nil {
+			return err
+		}
+		if m.Payload == nil && !null {
+			m.Payload = []byte{}
+		}
+		*page = append(*page, m)
+		return nil
+	}
+}
+
+// remove does not ask who has the messages now: they are done with, and ids are never reused.
+func (s *session) remove(ids []int64) {
+	if len(ids) > 0 {
+		s.exec(`DELETE FROM tailrace_messages WHERE id {in $1}`, ids)
+		s.removed += len(ids)
+	}
+}
+
+func (s *session) giveBack(queue string, ids []int64, lease int64) {
+	if len(ids) > 0 {
+		s.exec(`UPDATE tailrace_messages SET owner = 0 WHERE id {in $1} AND owner = $2`, ids, lease)
+		s.announce(queue)
+	}
+}
+
+// giveBackAll reads the whole queue. An index of owners would spare this rare case, at a cost to every claim.
+func (s *session) giveBackAll(queue string, lease int64) {
+	s.exec(`UPDATE tailrace_messages SET owner = 0 WHERE queue = $1 AND owner = $2`, queue, lease)
+	s.announce(queue)
+}
+
+func (s *session) announce(queue string) {
+	s.filled[queue] = true
+	if s.dialect.Notify != "" {
+		s.exec(s.dialect.Notify, queue)
+	}
+}
+
+// reclaim takes back what dead consumers held.
+func (s *session) reclaim() error {
+	dead := map[int64]string{}
+	s.each(`DELETE FROM tailrace_leases WHERE id IN (SELECT id FROM tailrace_leases WHERE expires_at < {now} - $1 {skip locked})
+		RETURNING id, queue`, []any{s.grace}, func(r Row) error {
+		var lease int64
+		var queue string
+		err := r.Scan(&lease, &queue)
+		dead[lease] = queue
+		return err
+	})
+	if err := s.sync(); err != nil {
+		return err
+	}
+	for lease, queue := range dead {
+		s.giveBackAll(queue, lease)
+	}
+	return nil
+}
+
+// renew extends the streams' leases, and says why each of the others cannot go on.
+func (s *session) renew(streams []*stream) (lost map[int64]error) {
+	lost = map[int64]error{}
+	leases := make([]int64, len(streams))
+	for i, stream := range streams {
+		leases[i], lost[stream.lease] = stream.lease, errLeaseLapsed
+	}
+	s.each(`UPDATE tailrace_leases SET expires_at = {now} + $2 WHERE id {in $1}
+		RETURNING id, queue, EXISTS (SELECT 1 FROM tailrace_queues WHERE name = tailrace_leases.queue)`,
+		[]any{leases, leaseTime.Milliseconds()}, func(r Row) error {
+			var lease int64
+			var queue string
+			var exists bool
+			err := r.Scan(&lease, &queue, &exists)
+			if delete(lost, lease); !exists {
+				lost[lease] = notFound(queue, nil)
+			}
+			return err
+		})
+	return lost
+}

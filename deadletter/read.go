@@ -51,7 +51,12 @@ func Read(message Envelope, parkedIn string) Letter {
 // Resume describes a message that the named subscription has just received:
 // the attempts spent on it there so far, and their history. Counters from
 // other subscriptions mean nothing, and are dropped.
-func Resume(message Envelope, subscription string) Letter {
+func Resume(message Envelope, subscription string) (letter Letter) {
+	if !message.Headers.has(IsBookkeeping) {
+		letter.Message, letter.MessageID, letter.Origin.Queue = message, message.MessageID(), subscription
+		letter.TraceID = traceID(message.Headers.Text("traceparent"))
+		return letter
+	}
 	letter, own := readOwn(message.Headers)
 	deaths := readDeaths(message.Headers)
 	if own {

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"maps"
 	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/convert"
 	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
@@ -41,17 +43,23 @@ type attemptKey struct{}
 type attemptContext struct {
 	context.Context //nolint:containedctx // It is a context.
 	attempt         Attempt
-	envelope        *deadletter.Envelope
-	delivery        *intake.Delivery
+	// envelope is nil for a message from a stock subscriber, whose original then stands for it.
+	envelope *deadletter.Envelope
+	original *message.Message
+	// journey is valid until the attempt ends, which the context may outlive.
+	journey *journey
 }
 
 func (c *attemptContext) Value(key any) any {
-	switch key {
-	case attemptKey{}:
+	switch key.(type) {
+	case attemptKey:
 		return c
-	case intake.EnvelopeKey{}:
+	case intake.EnvelopeKey:
+		if c.envelope == nil {
+			return new(convert.ToEnvelope(c.original))
+		}
 		return c.envelope
-	case intake.DeliveryKey{}:
+	case intake.DeliveryKey:
 		// A handler may pass its context on to other messages, which must not be taken for this one.
 		return nil
 	default:
@@ -66,17 +74,20 @@ func runAttempt(ctx context.Context, h message.HandlerFunc, j *journey, maxAttem
 		return nil, BadPayload(j.delivery.DecodeErr)
 	}
 	msg := message.NewMessage(j.msg.UUID, bytes.Clone(j.msg.Payload))
-	for name, value := range j.msg.Metadata {
-		if !strings.HasPrefix(name, "tailrace-") {
-			msg.Metadata[name] = value
-		}
+	if len(j.msg.Metadata) > 0 {
+		msg.Metadata = maps.Clone(j.msg.Metadata)
+		maps.DeleteFunc(msg.Metadata, func(name, _ string) bool { return strings.HasPrefix(name, "tailrace-") })
 	}
-	msg.SetContext(&attemptContext{
-		Context:  ctx,
-		attempt:  Attempt{int(j.letter.Attempts) + 1, maxAttempts, j.letter.Replays, j.letter.Error},
-		envelope: &j.letter.Message,
-		delivery: j.delivery,
-	})
+	current := &attemptContext{
+		Context: ctx, original: j.msg, journey: j,
+		attempt: Attempt{int(j.letter.Attempts) + 1, maxAttempts, j.letter.Replays, j.letter.Error},
+	}
+	if len(j.letter.History) > 0 { // A death may have told how it was first addressed.
+		current.envelope = new(j.letter.Message)
+	} else if j.delivery != nil {
+		current.envelope = &j.delivery.Message
+	}
+	msg.SetContext(current)
 	return callChecked(h, msg)
 }
 
@@ -93,16 +104,5 @@ func callChecked(h message.HandlerFunc, msg *message.Message) ([]*message.Messag
 		return nil, errNacked
 	default:
 		return outputs, nil
-	}
-}
-
-// freeWorker lets the next handler start while this one's outputs, retry or
-// letter wait for their confirm.
-func freeWorker(h message.HandlerFunc) message.HandlerFunc {
-	return func(msg *message.Message) ([]*message.Message, error) {
-		if current, ok := msg.Context().Value(attemptKey{}).(*attemptContext); ok && current.delivery != nil {
-			defer current.delivery.FreeWorker()
-		}
-		return h(msg)
 	}
 }

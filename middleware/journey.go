@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -40,6 +41,27 @@ type journey struct {
 	telemetry *telemetry.Subscription
 	// traced is ctx with the latest attempt's span.
 	traced context.Context //nolint:containedctx // It lives as long as one call.
+	span   telemetry.Attempt
+	// abandoned is the failure of an attempt whose goroutine was left behind with its handler.
+	abandoned error
+}
+
+// journeys spares a message that succeeds, as most do, the allocation of a letter.
+var journeys = sync.Pool{New: func() any { return new(journey) }}
+
+func (j *journey) recycle() {
+	*j = journey{}
+	journeys.Put(j)
+}
+
+// abandon takes the journey up again on another goroutine.
+func (j *journey) abandon(attempt context.Context, err error) {
+	if box, ok := attempt.Value(outboxKey{}).(*outbox); ok {
+		box.seal()
+	}
+	j.abandoned, j.delivery.Unfinished = err, j
+	j.delivery.FreeWorker()
+	j.delivery.Runner.Replace(j.delivery)
 }
 
 // stockTopics stands in for the subscription of messages that came from stock subscribers.
@@ -58,8 +80,15 @@ func (s *stockTopics) telemetry(topic string) *telemetry.Subscription {
 }
 
 func (s *stockTopics) resume(ctx context.Context, msg *message.Message) *journey {
-	j := &journey{msg: msg, ctx: ctx, traced: ctx, delivery: intake.From(ctx)}
-	if j.delivery != nil {
+	delivery := intake.From(ctx)
+	if delivery != nil && delivery.Unfinished != nil {
+		j := delivery.Unfinished.(*journey)
+		delivery.Unfinished = nil
+		return j
+	}
+	j := journeys.Get().(*journey)
+	j.msg, j.ctx, j.traced, j.delivery = msg, ctx, ctx, delivery
+	if delivery != nil {
 		j.letter, j.telemetry = deadletter.Resume(j.delivery.Message, j.delivery.Subscription().Queue), j.delivery.Telemetry()
 	} else {
 		topic := message.SubscribeTopicFromCtx(ctx)
@@ -213,7 +242,7 @@ func describe(err error, rules []Rule) (verdict Verdict, description deadletter.
 // errorType names the outermost type that is more than a wrapper.
 func errorType(err error) string {
 	for {
-		name := fmt.Sprintf("%T", err)
+		name := reflect.TypeOf(err).String()
 		switch name {
 		case "*fmt.wrapError", "*middleware.markedError", "*middleware.badPayloadError", "*backoff.PermanentError":
 			if inner := errors.Unwrap(err); inner != nil {

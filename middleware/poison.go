@@ -63,7 +63,10 @@ func (p *parker) handleFailure(ctx context.Context, msg *message.Message, err er
 	final, retried := errors.AsType[finalError](err)
 	j := final.journey
 	if !retried {
-		if j = p.resume(ctx, msg); j.interrupted() || errors.Is(err, errInterrupted) {
+		if errors.Is(err, errInterrupted) {
+			return errInterrupted
+		}
+		if j = p.resume(ctx, msg); j.interrupted() {
 			return errInterrupted
 		}
 		j.traced = j.telemetry.Resume(ctx, &j.letter)

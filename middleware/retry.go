@@ -51,16 +51,24 @@ type retrier struct {
 }
 
 func (r *retrier) handle(h message.HandlerFunc, j *journey) ([]*message.Message, error) {
-	if postponed, err := r.waitUntilDue(j); postponed || err != nil {
-		return nil, err
-	}
-	for {
-		if err := r.admit(j); err != nil {
+	if j.abandoned == nil {
+		if postponed, err := r.waitUntilDue(j); postponed || err != nil {
 			return nil, err
 		}
-		outputs, outcome, wait := r.attempt(h, j)
+	}
+	for {
+		var outputs []*message.Message
+		failure := j.abandoned
+		if j.abandoned = nil; failure == nil {
+			if err := r.admit(j); err != nil {
+				return nil, err
+			}
+			outputs, failure = r.attempt(h, j)
+		}
+		outcome, wait := r.judge(j, failure)
 		switch {
 		case outcome == telemetry.Handled:
+			j.recycle()
 			return outputs, nil
 		case outcome == telemetry.Interrupted:
 			return nil, errInterrupted
@@ -94,19 +102,21 @@ func (r *retrier) admit(j *journey) error {
 	}
 }
 
-// attempt runs the handler once, and decides what comes next.
-func (r *retrier) attempt(h message.HandlerFunc, j *journey) (outputs []*message.Message, outcome telemetry.Outcome, wait time.Duration) {
-	number := int(j.letter.Attempts) + 1
-	ctx, span := j.telemetry.BeginAttempt(j.ctx, &j.letter)
-	if j.traced = ctx; span.IsRecording() {
+func (r *retrier) attempt(h message.HandlerFunc, j *journey) ([]*message.Message, error) {
+	if j.traced, j.span = j.telemetry.BeginAttempt(j.ctx, &j.letter); j.span.IsRecording() {
 		j.identify(r.BusinessID)
 	}
-	outputs, err := runAttempt(ctx, h, j, r.Policy.MaxAttempts)
+	return runAttempt(j.traced, h, j, r.Policy.MaxAttempts)
+}
+
+// judge ends an attempt, and decides what comes next.
+func (r *retrier) judge(j *journey, err error) (outcome telemetry.Outcome, wait time.Duration) {
 	if err != nil && j.interrupted() {
-		span.End(telemetry.Interrupted, 0, nil)
-		return nil, telemetry.Interrupted, 0
+		j.span.End(telemetry.Interrupted, 0, nil)
+		return telemetry.Interrupted, 0
 	}
 
+	number := int(j.letter.Attempts) + 1
 	var verdict Verdict
 	outcome = telemetry.Handled
 	if err != nil {
@@ -119,8 +129,8 @@ func (r *retrier) attempt(h message.HandlerFunc, j *journey) (outputs []*message
 	if j.delivery != nil {
 		j.delivery.Observe(number, verdict.Class)
 	}
-	span.End(outcome, wait, j)
-	return outputs, outcome, wait
+	j.span.End(outcome, wait, j)
+	return outcome, wait
 }
 
 func (r *retrier) schedule(j *journey, verdict Verdict) time.Duration {

@@ -63,9 +63,8 @@ func Stack(config Config) (message.HandlerMiddleware, error) {
 	if err != nil {
 		return nil, err
 	}
-	timeout := Timeout(cmp.Or(config.Timeout, 5*time.Minute))
 	return func(h message.HandlerFunc) message.HandlerFunc {
-		h = freeWorker(timeout(h))
+		h = timeAttempt(cmp.Or(config.Timeout, 5*time.Minute), h)
 		if config.Outputs != nil {
 			h = Outputs(config.Outputs)(h)
 		}

@@ -13,15 +13,18 @@ import (
 	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
-// feed is a running route, and the subscriber that gives Watermill's router its
-// deliveries, no faster than workers come free. That router cannot drain, so a
-// feed closes its channel only when its last delivery is settled.
+// feed is a running route. Watermill's router would start a goroutine for each
+// message, and cannot drain. So a feed, as its subscriber, gives it just one, whose
+// context has the values that handlers expect, and serves the route while handling that.
 type feed struct {
 	*route
 	intake context.Context //nolint:containedctx // It ends when shutdown begins.
 	stop   context.CancelCauseFunc
 	warden *isolation.Warden
 	keys   flow.Keys
+
+	starter       chan *message.Message
+	stopObserving func()
 }
 
 // job is a delivery on its way to its handler.
@@ -49,22 +52,35 @@ func startFeed(ctx context.Context, r *route, stop context.CancelCauseFunc) (*fe
 }
 
 func (f *feed) Subscribe(ctx context.Context, _ string) (<-chan *message.Message, error) {
-	out, stopObserving := make(chan *message.Message), f.observe()
-	go func() {
-		defer close(out)
-		defer stopObserving()
-		defer f.drain()
-		prepare := func(delivery *intake.Delivery) bool { return f.prepare(ctx, delivery) }
-		for consumer := f.consumer.Load(); ; {
-			delivery, err := f.valve.Next(f.intake, consumer, prepare)
-			if err != nil {
-				f.stop(err)
-				return
-			}
-			out <- jobOf(delivery).msg
+	f.stopObserving, f.starter = f.observe(), make(chan *message.Message, 1)
+	f.starter <- message.NewMessageWithContext(ctx, "", nil)
+	return f.starter, nil
+}
+
+// serve returns once the route has drained.
+func (f *feed) serve(starter *message.Message) ([]*message.Message, error) {
+	defer close(f.starter)
+	defer f.stopObserving()
+	defer f.drain()
+	ctx, consumer := starter.Context(), f.consumer.Load()
+	prepare := func(delivery *intake.Delivery) bool { return f.prepare(ctx, delivery) }
+	intake.Serve(func() *intake.Delivery {
+		delivery, err := f.valve.Next(f.intake, consumer, prepare)
+		if err != nil {
+			f.stop(err)
 		}
-	}()
-	return out, nil
+		return delivery
+	}, f.handle)
+	return nil, nil
+}
+
+func (f *feed) handle(delivery *intake.Delivery) (done bool) {
+	j := jobOf(delivery)
+	if j.place != nil && !j.place.Await(delivery) {
+		return false
+	}
+	_, err := f.handler(j.msg)
+	return err == nil
 }
 
 // prepare reports whether the delivery must wait behind another with its key.
@@ -149,19 +165,4 @@ func (f *feed) observe() (stop func()) {
 			return f.broker.Driver().Stats(ctx, f.sub)
 		},
 	})
-}
-
-// settling settles each delivery in the goroutine that handled it, which spares
-// a second one that would wait for Watermill's Ack.
-func settling(h message.HandlerFunc) message.HandlerFunc {
-	return func(msg *message.Message) ([]*message.Message, error) {
-		delivery, done := intake.From(msg.Context()), false
-		defer func() { delivery.Settle(done) }()
-		if place := jobOf(delivery).place; place != nil && !place.Await(delivery) {
-			return nil, context.Canceled
-		}
-		_, err := h(msg)
-		done = err == nil
-		return nil, err
-	}
 }

@@ -48,7 +48,7 @@ func (r *Router) Run(ctx context.Context) error {
 	// Watermill's own log lines can hold payloads, so it gets no logger.
 	inner := message.NewDefaultRouter(watermill.NopLogger{})
 	for i, route := range routes {
-		inner.AddHandler(route.name, route.sub.Topic, feeds[i], route.outputTopic, nil, settling(route.handler))
+		inner.AddHandler(route.name, route.sub.Topic, feeds[i], route.outputTopic, nil, feeds[i].serve)
 	}
 	stopped := make(chan error, 1)
 	go func() { stopped <- inner.Run(handlerCtx) }() // It returns once every feed has drained.

@@ -54,7 +54,7 @@ type Driver interface {
 // ends, the broker takes back whatever is unsettled.
 type Stream interface {
 	// Next waits for a delivery. An error other than the context's means that the
-	// stream has ended. Next and Resize are called from one goroutine.
+	// stream has ended. Calls to Next and Resize never overlap.
 	Next(ctx context.Context) (Delivery, error)
 	// Resize changes the window. At zero nothing more arrives, and deliveries
 	// that Next has not yet returned go back to the broker.

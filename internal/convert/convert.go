@@ -36,9 +36,15 @@ func SortHeaders(headers deadletter.Headers) {
 	slices.SortFunc(headers, func(a, b deadletter.Header) int { return strings.Compare(a.Name, b.Name) })
 }
 
+// smallMap is how many entries a map takes before it has to grow.
+const smallMap = 8
+
 // ToMessage turns headers into metadata as text, except those that hidden matches.
 func ToMessage(envelope *deadletter.Envelope, hidden func(name string) bool) *message.Message {
 	msg := message.NewMessage(envelope.MessageID(), envelope.Payload)
+	if n := len(envelope.Headers); n > smallMap {
+		msg.Metadata = make(message.Metadata, n)
+	}
 	for _, header := range envelope.Headers {
 		if !hidden(header.Name) && !isAMQPRouting(header) {
 			msg.Metadata[header.Name] = header.Text()

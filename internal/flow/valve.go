@@ -9,6 +9,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -17,11 +18,15 @@ import (
 	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
-// Valve sits between a route's consumer and its handlers. Next is for one
-// goroutine; everything else is safe for concurrent use.
+// Valve sits between a route's consumer and its handlers. Calls to Next must not
+// overlap; everything else is safe for concurrent use.
 type Valve struct {
 	rateLimit float64
 	log       *slog.Logger
+
+	// open is set while nothing holds the route back, and calm while a success would
+	// tell the guard nothing. They spare most deliveries the mutex and the clock.
+	open, calm atomic.Bool
 
 	mu        sync.Mutex
 	paused    bool
@@ -62,6 +67,7 @@ func (v *Valve) changeSetting() {
 	case v.limiter == nil || v.limiter.Limit() != rate.Limit(perSecond):
 		v.limiter = rate.NewLimiter(rate.Limit(perSecond), 1+int(min(perSecond/burstsPerSecond, math.MaxInt32-1)))
 	}
+	v.open.Store(!v.paused && v.guard.state == Watching && v.limiter == nil)
 }
 
 // SetPaused stops or resumes intake.
@@ -89,10 +95,14 @@ func (v *Valve) State() (paused bool, guard GuardState) {
 
 // Observe takes an attempt's result. The class of a success is empty.
 func (v *Valve) Observe(delivery *intake.Delivery, attempt int, class deadletter.Class) {
+	if class == deadletter.ClassPermanent || class == "" && v.calm.Load() {
+		return
+	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	state, step := v.guard.state, v.guard.step
 	v.guard.observe(time.Now(), func() string { return identity(&delivery.Message) }, attempt, class)
+	v.calm.Store(v.guard.state == Watching && v.guard.failing == nil)
 	if v.guard.state != state || v.guard.step != step {
 		v.changeSetting()
 	}
@@ -124,7 +134,7 @@ func (v *Valve) Next(ctx context.Context, consumer *intake.Consumer, prepare fun
 		if v.current == nil || v.current.Err() != nil {
 			v.adjust(ctx, consumer)
 		}
-		if paused, _ := v.State(); paused {
+		if v.isPaused() {
 			<-v.current.Done()
 			continue
 		}
@@ -149,6 +159,14 @@ func (v *Valve) Next(ctx context.Context, consumer *intake.Consumer, prepare fun
 	}
 	v.giveBack()
 	return nil, ctx.Err()
+}
+
+func (v *Valve) isPaused() bool {
+	if v.open.Load() {
+		return false
+	}
+	paused, _ := v.State()
+	return paused
 }
 
 func (v *Valve) giveBack() {
@@ -187,6 +205,9 @@ func (v *Valve) adjust(ctx context.Context, consumer *intake.Consumer) {
 }
 
 func (v *Valve) awaitFirstTurn(delivery *intake.Delivery) bool {
+	if v.open.Load() {
+		return true
+	}
 	v.mu.Lock()
 	probing, sinceProbe, after := v.guard.state == Probing, time.Since(v.lastProbe), v.guard.After
 	v.mu.Unlock()
@@ -202,6 +223,9 @@ func (v *Valve) awaitFirstTurn(delivery *intake.Delivery) bool {
 // Pace is that of [intake.Supervisor].
 func (v *Valve) Pace(ctx context.Context, attemptsSpent int) bool {
 	for ctx.Err() == nil {
+		if v.open.Load() {
+			return true
+		}
 		current, cancel := v.during(ctx)
 		came := v.awaitTurn(current, attemptsSpent)
 		if cancel(); came {

@@ -92,7 +92,7 @@ type Consumer struct {
 	// current is the stream, for other goroutines.
 	current atomic.Pointer[driver.Stream]
 
-	// These belong to the goroutine that calls Next.
+	// These belong to whoever is calling Next.
 	stream driver.Stream
 	window window
 	limit  int

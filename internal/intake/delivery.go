@@ -25,7 +25,11 @@ type Delivery struct {
 	// Attachment and OnSettled are for whoever consumes it.
 	Attachment any
 	OnSettled  func(done bool)
+	// Runner is nil outside [Serve]. Unfinished is what one that was replaced left for the next.
+	Runner     *Runner
+	Unfinished any
 
+	context   deliveryContext
 	consumer  *Consumer
 	stream    driver.Stream
 	hasWorker atomic.Bool
@@ -54,10 +58,10 @@ type deliveryContext struct {
 }
 
 func (c *deliveryContext) Value(key any) any {
-	switch key {
-	case DeliveryKey{}:
+	switch key.(type) {
+	case DeliveryKey:
 		return c.delivery
-	case EnvelopeKey{}:
+	case EnvelopeKey:
 		return &c.delivery.Message
 	default:
 		return c.Context.Value(key)
@@ -70,7 +74,8 @@ func (d *Delivery) Watermill(ctx context.Context) *message.Message {
 	if err = cmp.Or(d.Unreadable, err); err != nil {
 		d.DecodeErr, msg = err, message.NewMessage(d.Message.MessageID(), nil)
 	}
-	msg.SetContext(&deliveryContext{ctx, d})
+	d.context = deliveryContext{ctx, d}
+	msg.SetContext(&d.context)
 	return msg
 }
 
@@ -107,12 +112,16 @@ func (d *Delivery) Observe(attempt int, class deadletter.Class) {
 // TakeWorker reports whether it got one before ctx ended.
 func (d *Delivery) TakeWorker(ctx context.Context) bool {
 	select {
-	case d.consumer.workers <- struct{}{}:
-		d.hasWorker.Store(true)
-		return true
-	case <-ctx.Done():
-		return false
+	case d.consumer.workers <- struct{}{}: // A select with one case is several times cheaper.
+	default:
+		select {
+		case d.consumer.workers <- struct{}{}:
+		case <-ctx.Done():
+			return false
+		}
 	}
+	d.hasWorker.Store(true)
+	return true
 }
 
 // FreeWorker lets another handler start while this delivery waits, as for a confirm.

@@ -37,12 +37,12 @@ type Subscription struct {
 	duration, lateness         metric.Float64Histogram
 
 	// These are built once, since most messages need nothing else.
-	own           []attribute.KeyValue
-	processing    []attribute.KeyValue
-	spanName      string
-	start         []trace.SpanStartOption
-	processingSet metric.MeasurementOption
-	byOutcome     map[Outcome]metric.MeasurementOption
+	own                []attribute.KeyValue
+	processing         []attribute.KeyValue
+	spanName, parkName string
+	start, parkStart   []trace.SpanStartOption
+	processingSet      metric.MeasurementOption
+	byOutcome          map[Outcome]metric.MeasurementOption
 }
 
 // ForSubscription takes a driver's name.
@@ -68,6 +68,9 @@ func ForSubscription(brokerName string, sub *driver.Subscription) *Subscription 
 	s.own = slices.Concat(s.server, identity, []attribute.KeyValue{semconv.MessagingDestinationName(sub.Topic)})
 	s.processing = slices.Concat(s.operation("process", semconv.MessagingOperationTypeProcess, sub.Topic), identity)
 	s.start = []trace.SpanStartOption{trace.WithSpanKind(trace.SpanKindConsumer), trace.WithAttributes(s.processing...)}
+	s.parkName, s.parkStart = "park "+s.parkingQueue, []trace.SpanStartOption{
+		trace.WithSpanKind(trace.SpanKindClient), trace.WithAttributes(s.operation("park", semconv.MessagingOperationTypeSend, s.parkingQueue)...),
+	}
 	s.processingSet = metric.WithAttributeSet(attribute.NewSet(slices.Clone(s.processing)...))
 	s.byOutcome = map[Outcome]metric.MeasurementOption{}
 	for _, outcome := range []Outcome{Handled, Retried, Parked, Interrupted} {
@@ -111,7 +114,8 @@ type Attempt struct {
 	subscription *Subscription
 	letter       *deadletter.Letter
 	span         trace.Span
-	began        time.Time
+	// began is zero if nobody collects durations.
+	began time.Time
 }
 
 // BeginAttempt starts the span of a letter's next attempt, as a child of the
@@ -134,9 +138,12 @@ func (s *Subscription) BeginAttempt(ctx context.Context, letter *deadletter.Lett
 		span.SetAttributes(keyAttempt.Int(int(letter.Attempts) + 1))
 		s.describeMessage(span, &letter.Message, s.topic, letter.Message.Properties.Exchange, s.queue)
 	}
-	began := time.Now()
-	if !letter.RetryAt.IsZero() {
-		s.lateness.Record(ctx, max(0, began.Sub(letter.RetryAt).Seconds()), s.labels())
+	var began time.Time
+	if s.duration.Enabled(ctx) {
+		began = time.Now()
+	}
+	if !letter.RetryAt.IsZero() && s.lateness.Enabled(ctx) {
+		s.lateness.Record(ctx, max(0, time.Since(letter.RetryAt).Seconds()), s.labels())
 	}
 	return ctx, Attempt{ctx, s, letter, span, began}
 }
@@ -164,7 +171,7 @@ func (a Attempt) End(outcome Outcome, wait time.Duration, errorText fmt.Stringer
 	if s.attempts.Enabled(a.ctx) {
 		s.attempts.Add(a.ctx, 1, s.byOutcome[outcome])
 	}
-	if s.duration.Enabled(a.ctx) {
+	if !a.began.IsZero() {
 		labels := s.processingSet
 		if failed {
 			labels = metric.WithAttributes(append(slices.Clip(s.processing), semconv.ErrorTypeKey.String(failure.Type))...)
@@ -177,8 +184,7 @@ func (a Attempt) End(outcome Outcome, wait time.Duration, errorText fmt.Stringer
 func (s *Subscription) Park(ctx context.Context, letter *deadletter.Letter, store func() error) error {
 	reason := keyReason.String(string(letter.Reason))
 	parent := trace.SpanContextFromContext(ctx)
-	ctx, span := s.tracer.Start(ctx, "park "+s.parkingQueue, trace.WithSpanKind(trace.SpanKindClient),
-		trace.WithAttributes(s.operation("park", semconv.MessagingOperationTypeSend, s.parkingQueue)...))
+	ctx, span := s.tracer.Start(ctx, s.parkName, s.parkStart...)
 	if !parent.IsValid() {
 		adopt(letter, span.SpanContext())
 	}

@@ -1,0 +1,99 @@
+package postgres
+
+import (
+	_ "embed"
+	"errors"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/tailrace-go/tailrace/internal/sqlqueue"
+)
+
+//go:embed schema_v1.sql
+var schemaV1 string
+
+const channel = "tailrace"
+
+// Settings last for one transaction, so that none leaks through a connection pooler.
+const (
+	// A queue's size swings too fast for statistics. A plan made for an empty
+	// table would be kept, and would read all of a full one for each batch.
+	settings = `SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+		set_config('enable_sort', 'off', true), set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
+		set_config('jit', 'off', true), set_config('max_parallel_workers_per_gather', '0', true),
+		set_config('plan_cache_mode', 'force_generic_plan', true),` +
+		// The locks of a client that has vanished must go. PostgreSQL 17 added the second of these.
+		`set_config('idle_in_transaction_session_timeout', '10s', true),
+		CASE WHEN current_setting('transaction_timeout', true) IS NOT NULL THEN set_config('transaction_timeout', '60s', true) END`
+	durably = `, CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', true) END`
+)
+
+var dialect = sqlqueue.Dialect{
+	Busy:         isBusy,
+	CloseTimeout: 10 * time.Second,
+	Migrations:   []string{schemaV1},
+	// Unlike to_regclass, a query of the catalog sees what was committed while this transaction waited.
+	SchemaExists: `SELECT EXISTS (SELECT FROM pg_tables WHERE tablename = 'tailrace_schema' AND schemaname = ANY (current_schemas(false)))`,
+	Begin:        []sqlqueue.Statement{{SQL: `BEGIN ISOLATION LEVEL READ COMMITTED`}, {SQL: settings + durably}},
+	BeginRead:    []sqlqueue.Statement{{SQL: `BEGIN ISOLATION LEVEL READ COMMITTED`}, {SQL: settings}},
+	Serialize:    `SELECT pg_advisory_xact_lock(x'7461696c72616365'::bigint)`, // "tailrace"
+	Macros: strings.NewReplacer(
+		// As a subquery it is computed once, and can bound a scan of an index.
+		"{now}", `(SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint)`,
+		"{in $1}", `= ANY ($1::bigint[])`,
+		"{skip locked}", `FOR UPDATE SKIP LOCKED`,
+		"{keep}", `FOR KEY SHARE`),
+	Insert: insert,
+	Claim:  claim,
+	Notify: `SELECT pg_notify('` + channel + `', $1)`,
+	Checks: checks,
+}
+
+func isBusy(err error) bool {
+	const deadlock, lockTimeout = "40P01", "55P03"
+	failure, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && (failure.Code == deadlock || failure.Code == lockTimeout)
+}
+
+func insert(targets, name string, bodies []sqlqueue.Body, stored func(sqlqueue.Row) error) (statements []sqlqueue.Statement) {
+	query := `WITH targets AS (` + targets + `),
+		copies AS (
+			SELECT nextval('tailrace_messages_id_seq') AS id, * FROM targets, (
+				SELECT unnest($2::bigint[]) AS delay, unnest($3::bytea[]) AS envelope, unnest($4::bytea[]) AS payload) sent),
+		messages AS (
+			INSERT INTO tailrace_messages (id, queue, due_at, size)
+			SELECT id, name, CASE WHEN kind = 'parking' AND delay = 0 THEN 0 ELSE {now} + delay END,
+				length(envelope) + coalesce(length(payload), 0) FROM copies),
+		bodies AS (INSERT INTO tailrace_bodies (id, envelope, payload) SELECT id, envelope, payload FROM copies)
+		SELECT name FROM targets, pg_notify('` + channel + `', name)`
+	// Each statement's copies must fit in the server's work_mem, or it writes them to disk twice.
+	const statementBytes = 1 << 20
+	for len(bodies) > 0 {
+		var delays []int64
+		var envelopes, payloads [][]byte
+		for size := 0; len(bodies) > 0 && size < statementBytes; bodies = bodies[1:] {
+			b := bodies[0]
+			delays, envelopes, payloads, size = append(delays, b.Delay), append(envelopes, b.Envelope), append(payloads, b.Payload), size+b.Size()
+		}
+		statements = append(statements, sqlqueue.Statement{SQL: query, Args: []any{name, delays, envelopes, payloads}, Read: stored})
+	}
+	return statements
+}
+
+func claim(c sqlqueue.Claim, read func(sqlqueue.Row) error) []sqlqueue.Statement {
+	const query = `WITH due AS (
+			SELECT id, due_at, size FROM tailrace_messages
+			WHERE queue = $1 AND due_at <= {now} + $2 AND owner = 0 AND EXISTS (SELECT FROM tailrace_leases WHERE id = $3 {keep})
+			ORDER BY due_at, id LIMIT $4 {skip locked}),
+		page AS (
+			SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY due_at, id ROWS UNBOUNDED PRECEDING) - size AS before FROM due) sized
+			WHERE before < $5),
+		lent AS (
+			UPDATE tailrace_messages SET owner = $3, deliveries = deliveries + 1 WHERE id = ANY (ARRAY(SELECT id FROM page))
+			RETURNING id, due_at, deliveries)
+		SELECT id, deliveries - 1, envelope, payload, payload IS NULL
+		FROM (SELECT * FROM lent ORDER BY due_at, id OFFSET 0) m JOIN tailrace_bodies USING (id) ORDER BY m.due_at, m.id`
+	return []sqlqueue.Statement{{SQL: query, Args: []any{c.Queue, c.Ahead, c.Lease, c.Limit, sqlqueue.PageBytes}, Read: read}}
+}

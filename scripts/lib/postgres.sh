@@ -67,8 +67,8 @@ kill_server() {
     while ps -o stat= -p "$session" | grep -qv Z; do sleep 0.1; done
   done
   # The lock would name a process that init may not have reaped yet. Its last numbers name the shared memory.
-  ipcrm -m "$(awk 'NR == 7 { print $2 }' "$state/home/data/postmaster.pid")" 2>/dev/null || true
-  rm -f "$state/home/data/postmaster.pid"
+  as_server ipcrm -m "$(awk 'NR == 7 { print $2 }' "$state/home/data/postmaster.pid")" 2>/dev/null || true
+  (cd -P "$state/home" && as_server rm -f data/postmaster.pid)
 }
 
 remove_data() {

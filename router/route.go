@@ -215,8 +215,9 @@ func collision(a, b *brokers.Subscription) error {
 	}
 	for _, pair := range [][2]*brokers.Subscription{{a, b}, {b, a}} {
 		queue, owner := pair[0].Queue, pair[1]
-		if queue == owner.DeadLetterQueue || queue == owner.Queue+".journal" || queue == owner.RetryQueue || strings.HasPrefix(queue, owner.RetryQueue+".") {
-			return fmt.Errorf("the queue name %q collides with the parking, retry or journal queues of subscription %q", queue, owner.Queue)
+		if queue == owner.DeadLetterQueue || slices.Contains([]string{owner.Queue + ".journal", owner.Queue + ".pause", owner.Queue + ".audit-trail"}, queue) ||
+			queue == owner.RetryQueue || strings.HasPrefix(queue, owner.RetryQueue+".") {
+			return fmt.Errorf("the queue name %q collides with the parking, retry, journal, pause or audit queues of subscription %q", queue, owner.Queue)
 		}
 	}
 	return nil

@@ -63,6 +63,15 @@ func (a *admin) depth(queue string) (depth int, exists bool, err error) {
 	return depth, err == nil, err
 }
 
+func (a *admin) consumers(queue string) (count int, err error) {
+	err = a.call(func(ch *amqp.Channel) error {
+		state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+		count = state.Consumers
+		return err
+	})
+	return count, err
+}
+
 func (a *admin) requireDepth(queue string) (int, error) {
 	depth, exists, err := a.depth(queue)
 	if err == nil && !exists {

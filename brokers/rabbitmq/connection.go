@@ -9,7 +9,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -17,6 +16,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/brokers/rabbitmq/internal/vhost"
 )
 
 const (
@@ -107,12 +107,9 @@ func (d *dialer) explain(err error) error {
 	}
 }
 
-// majorVersion is RabbitMQ's. An unknown one counts as the latest, whose defaults are the strictest.
 func (c *connection) majorVersion() int {
 	version, _ := c.Properties["version"].(string)
-	major, _, _ := strings.Cut(version, ".")
-	n, _ := strconv.Atoi(major)
-	return cmp.Or(n, 4)
+	return vhost.MajorVersion(version)
 }
 
 // close says goodbye if the broker is listening, and hangs up in any case.

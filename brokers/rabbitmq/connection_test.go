@@ -68,9 +68,9 @@ func TestTLS(t *testing.T) {
 		secure, roots := host.File(t, "tls-url")+host.Name, x509.NewCertPool()
 		roots.AppendCertsFromPEM([]byte(host.File(t, "cert.pem")))
 		for i, config := range []rabbitmq.Config{
-			{URL: secure + "?cacertfile=" + url.QueryEscape(filepath.Join(host.Dir, "cert.pem"))},
+			{URL: secure + "?management=off&cacertfile=" + url.QueryEscape(filepath.Join(host.Dir, "cert.pem"))},
 			{
-				URL: secure, TLS: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12},
+				URL: secure, Management: "off", TLS: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12},
 				Client: amqp.Config{SASL: []amqp.Authentication{&amqp.PlainAuth{Username: "guest", Password: "guest"}}},
 			},
 		} {

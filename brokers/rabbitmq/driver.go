@@ -28,6 +28,14 @@ type rabbit struct {
 	// maxPayload is the broker's limit, once a refusal has revealed it.
 	maxPayload atomic.Int64
 
+	api      *management
+	surveyed lastSurvey
+	// counter keeps a channel for asking after depths.
+	counter struct {
+		sync.Mutex
+		admin
+	}
+
 	mu    sync.Mutex
 	lanes map[string]*lane        // by exchange
 	rooms map[string]*waitingRoom // by Subscription.RetryQueue
@@ -37,6 +45,10 @@ type rabbit struct {
 	parksDeaths map[string]bool
 	// queueOnlyUntil notes the topics that were just found to be a bare queue.
 	queueOnlyUntil map[string]time.Time
+	// noSwitchUntil notes the work queues that were found to have no pause switch.
+	noSwitchUntil map[string]time.Time
+	// entrances has the exchange that reaches each parking queue that was sent to by its name alone.
+	entrances map[string]string
 }
 
 var (
@@ -51,6 +63,7 @@ func newDriver(dialer *dialer, watermill *wamqp.Config) *rabbit {
 		dialer: dialer, watermill: watermill,
 		lanes: map[string]*lane{}, rooms: map[string]*waitingRoom{},
 		settings: map[string]settings{}, parksDeaths: map[string]bool{}, queueOnlyUntil: map[string]time.Time{},
+		noSwitchUntil: map[string]time.Time{}, entrances: map[string]string{},
 	}
 	r.open, r.shut = context.WithCancel(context.Background())
 	r.consuming, r.publishing = newLink(r.open, dialer, "consume"), newLink(r.open, dialer, "publish")

@@ -11,6 +11,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/brokers/rabbitmq/internal/vhost"
 	"github.com/tailrace-go/tailrace/internal/safetext"
 )
 
@@ -129,18 +130,8 @@ func (s settings) has(arg string) bool { return s.args[arg] != nil }
 
 // limitsDeliveries reports whether returning a message to the queue can discard it.
 func (s settings) limitsDeliveries(majorVersion int) bool {
-	const outOfReach = 1_000_000
-	limit, set := s.args[argDeliveryLimit].(int64)
-	switch {
-	case !s.isQuorum():
-		return false
-	case !set: // RabbitMQ 4 then allows 20.
-		return majorVersion >= 4
-	case limit < 0: // RabbitMQ 3 takes it literally.
-		return majorVersion < 4
-	default:
-		return limit < outOfReach
-	}
+	_, reachable := s.declared().DeliveryLimit(majorVersion)
+	return reachable
 }
 
 // hazards lists the ways in which a queue discards messages by its own rules.
@@ -196,4 +187,9 @@ func (s settings) workWarnings(sub driver.Subscription, majorVersion int) []stri
 			"queue %q discards messages by %s, unless a policy gives it a dead-letter exchange: %s", sub.Queue, hazard, fix))
 	}
 	return warnings
+}
+
+// declared returns the settings that are in force if no policy applies.
+func (s settings) declared() vhost.Settings {
+	return vhost.Settings{Queue: &vhost.Queue{Arguments: vhost.Table(s.args)}}
 }

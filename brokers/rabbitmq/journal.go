@@ -8,6 +8,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/brokers/rabbitmq/internal/vhost"
 )
 
 // The journal is a stream, which every replica can read in full. It is declared on first use.
@@ -16,7 +17,7 @@ var _ driver.Journal = (*rabbit)(nil)
 
 const journalPrefetch = 2000
 
-func journalName(sub driver.Subscription) string { return sub.Queue + ".journal" }
+func journalName(sub driver.Subscription) string { return sub.Queue + vhost.JournalSuffix }
 
 func (r *rabbit) declareJournal(ctx context.Context, sub driver.Subscription) error {
 	name := journalName(sub)

@@ -32,7 +32,7 @@ func init() {
 // Config configures a connection. Only URL is required.
 type Config struct {
 	// URL takes RabbitMQ's query parameters, such as cacertfile, certfile, keyfile
-	// and heartbeat, and also queue_type=classic and declare=false.
+	// and heartbeat, and also queue_type=classic, declare=false and management.
 	URL string
 	// TLS replaces the URL's TLS parameters. It needs an amqps URL.
 	TLS *tls.Config
@@ -42,6 +42,10 @@ type Config struct {
 	ClassicQueues bool
 	// NoDeclare creates and binds nothing, for a broker whose topology is managed elsewhere.
 	NoDeclare bool
+	// Management is the management API's address, as http(s)://[user:password@]host:port[/prefix],
+	// or "off". It defaults to the URL's host, at its port plus 10000. Only an operator's
+	// tools use it: consuming and publishing never do.
+	Management string
 }
 
 // Open connects to RabbitMQ. ctx covers only connecting.
@@ -74,6 +78,9 @@ func open(ctx context.Context, config Config, watermill *wamqp.Config) (*brokers
 		name += url.PathEscape(uri.Vhost)
 	}
 	d := newDriver(&dialer{config: config, uri: uri, name: name}, watermill)
+	if d.api, err = newManagement(d.dialer); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
 	if _, err := d.consuming.get(ctx); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
@@ -88,7 +95,7 @@ func (c *Config) parseURL() (amqp.URI, error) {
 	_, rest, hasSlashes := strings.Cut(c.URL, "://")
 	afterHost := ""
 	if end := strings.IndexAny(rest, "/?#"); end >= 0 {
-		afterHost = rest[end:]
+		afterHost = c.readManagementOption(rest[end:])
 	}
 	switch {
 	case !hasSlashes:
@@ -128,7 +135,7 @@ func (c *Config) setOption(name, value string, encrypted bool) error {
 		if !encrypted {
 			return errors.New("needs amqps://")
 		}
-	case "auth_mechanism", "heartbeat", "connection_timeout", "channel_max":
+	case "auth_mechanism", "heartbeat", "connection_timeout", "channel_max", "management":
 	default:
 		return errors.New("is unknown")
 	}

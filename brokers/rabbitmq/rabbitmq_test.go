@@ -14,7 +14,8 @@ var errDown = errors.New("the dependency is down")
 
 func TestMain(m *testing.M) {
 	brokertest.ServeIfChild()
-	goleak.VerifyTestMain(m)
+	// The clock that times the matching of policies' patterns runs on for a second or two.
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/dlclark/regexp2/v2.runClock"))
 }
 
 func harness(host *rabbittest.Host) brokertest.Harness {

@@ -3,10 +3,10 @@ package rabbitmq
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -49,6 +49,10 @@ type scan struct {
 	// kept is the depth that the queue will have once everything is back.
 	kept   int
 	locked bool
+	// closed says why the broker closed the channel, as at its consumer timeout.
+	closed <-chan *amqp.Error
+	// unseen is set if someone else held letters at the start.
+	unseen error
 }
 
 func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
@@ -75,7 +79,8 @@ func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 	})()
 
 	s := &scan{rabbit: r, admin: &admin{conn: conn}, queue: queue}
-	defer s.finish()
+	finish := sync.OnceValue(s.finish)
+	defer finish() //nolint:errcheck // It has already run, unless the visitor panics.
 	remaining, err := s.prepare(ctx)
 	s.kept = remaining
 	for size := firstPage; err == nil && remaining > 0; {
@@ -86,7 +91,10 @@ func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 		remaining, size = remaining-len(page), nextPageSize(page)
 		err = cmp.Or(err, s.visitPage(grace, page, mode, visit), ctx.Err())
 	}
-	return err
+	if err == nil && remaining > 0 {
+		err = fmt.Errorf("%w: %d left %q while it was read, to another reader or by its TTL", driver.ErrIncomplete, remaining, queue)
+	}
+	return cmp.Or(finish(), err, s.unseen)
 }
 
 func nextPageSize(page []amqp.Delivery) int {
@@ -102,14 +110,13 @@ func (s *scan) prepare(ctx context.Context) (depth int, err error) {
 	if _, err := s.admin.requireDepth(s.queue); err != nil {
 		return 0, err
 	}
-	if !strings.HasSuffix(s.queue, ".dlq") { // A route may well consume a parking queue.
-		if isWork, _ := s.admin.hasExchange(hub(s.queue)); isWork { // A user who may not ask gets the benefit of the doubt.
-			return 0, driver.NotParkingError(s.queue)
-		}
+	if s.admin.isSubscription(s.queue) {
+		return 0, driver.NotParkingError(s.queue)
 	}
 	if err := s.lock(ctx); err != nil {
 		return 0, err
 	}
+	s.unseen = s.findOtherReaders(ctx)
 	if depth, err = s.admin.requireDepth(s.queue); err != nil || depth == 0 {
 		return 0, err
 	}
@@ -117,73 +124,11 @@ func (s *scan) prepare(ctx context.Context) (depth int, err error) {
 		return 0, err
 	}
 	if s.channel, err = s.admin.conn.Channel(); err == nil {
+		s.closed = s.channel.NotifyClose(make(chan *amqp.Error, 1))
 		s.acker = newAcker(s.channel)
 		s.acker.setWindow(4 * maxPage)
 	}
 	return depth, err
-}
-
-func (s *scan) lockName() string { return s.queue + ".scan" }
-
-// lock keeps two scans from each seeing part of the queue. It is an exclusive
-// queue, which ends with its connection. A user who may not declare one goes without.
-func (s *scan) lock(ctx context.Context) error {
-	for deadline := time.Now().Add(lockWait); !s.rabbit.config.NoDeclare; time.Sleep(scanPoll) {
-		err := s.admin.call(func(ch *amqp.Channel) error {
-			_, err := ch.QueueDeclare(s.lockName(), false, false, true, false, amqp.Table{argQueueType: "classic"})
-			return err
-		})
-		switch s.locked = err == nil; {
-		case hasCode(err, amqp.AccessRefused):
-			return nil
-		case !hasCode(err, amqp.ResourceLocked) || ctx.Err() != nil:
-			return cmp.Or(ctx.Err(), err)
-		case time.Now().After(deadline):
-			return fmt.Errorf("someone else is reading %q, and holds its letters until they finish; try again later", s.queue)
-		}
-	}
-	return nil
-}
-
-func (s *scan) planRenewal(ctx context.Context) (err error) {
-	var found settings
-	if !s.rabbit.config.NoDeclare {
-		if found, err = s.admin.inspect(s.queue, quorumArgs()); err != nil {
-			return err
-		}
-	}
-	if found.args[argQueueType] == "stream" {
-		return fmt.Errorf("%q is a stream, not a parking queue", s.queue)
-	}
-	if found.known && !found.isQuorum() {
-		return nil
-	}
-	s.persist = !found.known
-	atRisk := !found.known || found.limitsDeliveries(s.admin.conn.majorVersion())
-	if !atRisk {
-		s.renewFrom = renewAfter
-	}
-	exchanges := []string{amqp.DefaultExchange}
-	if subscription, conventional := strings.CutSuffix(s.queue, ".dlq"); conventional {
-		exchanges = append(exchanges, hub(subscription))
-	}
-	for _, exchange := range exchanges {
-		if err = s.rabbit.checkWrite(ctx, exchange); err == nil {
-			s.renewVia = &exchange
-			return nil
-		} else if errors.Is(err, errNoVerdict) {
-			break
-		}
-	}
-	switch {
-	case !atRisk:
-		return nil
-	case errors.Is(err, errNoVerdict):
-		return fmt.Errorf("cannot read %q safely now: %w", s.queue, err)
-	default:
-		return fmt.Errorf("reading %q could use up its delivery limit and destroy letters; "+
-			"give user %q write permission on amq.default, so that they can be put back as copies", s.queue, s.rabbit.uri.Username)
-	}
 }
 
 // take receives up to n messages, and no more: each one costs a delivery.
@@ -283,20 +228,23 @@ func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.
 }
 
 // finish puts back what is held, and waits until the next scan would find it.
-func (s *scan) finish() {
+// It fails if the broker took the letters back first.
+func (s *scan) finish() (err error) {
 	if s.channel != nil {
 		s.acker.finish()
 		_ = s.channel.Close() // Closing the connection has the same effect.
+		if reason := <-s.closed; reason != nil && reason.Code == amqp.PreconditionFailed && strings.Contains(reason.Reason, "timed out") {
+			err = fmt.Errorf("%w: reading %q took longer than RabbitMQ's consumer_timeout, so it took the letters back, "+
+				"perhaps with some that were just removed; raise that, or work on fewer at a time", driver.ErrIncomplete, s.queue)
+		} else if reason != nil && !reason.Server {
+			err = fmt.Errorf("the scan of %q was cut short: %w", s.queue, closeReason(reason))
+		}
 		for deadline := time.Now().Add(closeTimeout + time.Duration(s.kept)*50*time.Microsecond); time.Now().Before(deadline); time.Sleep(scanPoll) {
 			if depth, exists, _ := s.admin.depth(s.queue); !exists || depth >= s.kept {
 				break
 			}
 		}
 	}
-	if s.locked {
-		_ = s.admin.call(func(ch *amqp.Channel) error { // It also ends with the connection, only later.
-			_, err := ch.QueueDelete(s.lockName(), false, false, false)
-			return err
-		})
-	}
+	s.unlock()
+	return err
 }

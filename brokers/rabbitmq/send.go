@@ -55,6 +55,9 @@ func (r *rabbit) Send(ctx context.Context, to driver.Destination, messages []dea
 	}
 	sub := to.Subscription
 	if to.Kind == driver.ToParking {
+		if sub.Queue == "" {
+			return r.deposit(ctx, sub.DeadLetterQueue, messages)
+		}
 		batch := r.copies(ctx, sub.DeadLetterQueue, messages)
 		r.park(ctx, sub, batch)
 		return batch.result()

@@ -173,10 +173,15 @@ func (s *stream) Close() error { return s.close() }
 
 func (s *stream) flushAndClose() error {
 	s.broken.Store(true)
+	return closeAfter(s.acker, s.channel)
+}
+
+// closeAfter closes a channel once its acknowledgements are sent.
+func closeAfter(acks *acker, channel *amqp.Channel) error {
 	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
 	defer cancel()
 	return do(ctx, func() error {
-		s.finish()
-		return s.channel.Close()
+		acks.finish()
+		return channel.Close()
 	})
 }

@@ -13,6 +13,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/brokers/rabbitmq/internal/vhost"
 )
 
 const (
@@ -25,7 +26,7 @@ const (
 	argMessageTTL         = "x-message-ttl"
 	argMaxLength          = "x-max-length"
 
-	hubSuffix = ".retry.hub"
+	hubSuffix = vhost.HubSuffix
 )
 
 // hub names the direct exchange that reaches each of a subscription's queues by
@@ -78,11 +79,17 @@ func (r *rabbit) Declare(ctx context.Context, sub driver.Subscription) ([]string
 	case r.watermill != nil && sub.Limits != (driver.Limits{}):
 		return nil, fmt.Errorf("with a watermill-amqp config, set Limits in its Queue.Arguments: %w", errors.ErrUnsupported)
 	}
-	warnings, err := administer(ctx, r.consuming, func(a *admin) ([]string, error) {
+	warnings, err := administer(ctx, r.consuming, func(a *admin) (warnings []string, err error) {
 		if r.config.NoDeclare {
-			return verifyTopology(a, sub)
+			warnings, err = verifyTopology(a, sub)
+		} else {
+			warnings, err = r.declareTopology(a, sub)
 		}
-		return r.declareTopology(a, sub)
+		if err != nil {
+			return nil, err
+		}
+		more, err := r.prepareSwitch(a, sub)
+		return append(warnings, more...), err
 	})
 	if err == nil {
 		err = r.prepareSlots(ctx, sub)

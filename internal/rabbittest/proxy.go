@@ -23,5 +23,5 @@ func (h *Host) Proxy(t *testing.T, others ...*Host) (*rig.Proxy, *Host) {
 	parsed.Host = proxy.Address
 	through := *h
 	through.URL = parsed.String()
-	return proxy, &through
+	return proxy, through.With("management=off") // The default address would be 10000 above the proxy's port.
 }

@@ -134,7 +134,11 @@ func (h *Host) As(t *testing.T, configure, write, read string) *Host {
 // With returns the host with options on its URL.
 func (h *Host) With(query string) *Host {
 	changed := *h
-	changed.URL += "?" + query
+	if strings.Contains(h.URL, "?") {
+		changed.URL += "&" + query
+	} else {
+		changed.URL += "?" + query
+	}
 	return &changed
 }
 

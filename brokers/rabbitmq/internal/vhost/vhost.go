@@ -1,0 +1,170 @@
+// Package vhost is a model of one RabbitMQ virtual host: which settings are in
+// force on a queue, where its dead letters go, and what can go wrong with them.
+// It talks to no broker.
+package vhost
+
+import (
+	"cmp"
+	"strconv"
+	"strings"
+)
+
+// Definitions are a virtual host's objects, in the form that RabbitMQ exports and imports.
+type Definitions struct {
+	Policies  []Policy   `json:"policies"`
+	Exchanges []Exchange `json:"exchanges"`
+	Queues    []Queue    `json:"queues"`
+	Bindings  []Binding  `json:"bindings"`
+}
+
+// Table holds arguments, or a policy's keys.
+type Table map[string]any
+
+// Queue is a queue as it was declared.
+type Queue struct {
+	Name       string `json:"name"`
+	Vhost      string `json:"vhost,omitempty"`
+	Type       string `json:"type,omitempty"`
+	Durable    bool   `json:"durable"`
+	AutoDelete bool   `json:"auto_delete"`
+	Arguments  Table  `json:"arguments"`
+
+	// These come only from a running broker. Policy settles a tie of priorities.
+	Policy    string `json:"-"`
+	Exclusive bool   `json:"-"`
+	Consumers int    `json:"-"`
+}
+
+// Exchange is an exchange as it was declared.
+type Exchange struct {
+	Name       string `json:"name"`
+	Vhost      string `json:"vhost,omitempty"`
+	Type       string `json:"type"`
+	Durable    bool   `json:"durable"`
+	AutoDelete bool   `json:"auto_delete"`
+	Internal   bool   `json:"internal"`
+	Arguments  Table  `json:"arguments"`
+}
+
+// Binding leads from an exchange to a queue, or to another exchange.
+type Binding struct {
+	Source          string `json:"source"`
+	Vhost           string `json:"vhost,omitempty"`
+	Destination     string `json:"destination"`
+	DestinationType string `json:"destination_type"`
+	RoutingKey      string `json:"routing_key"`
+	Arguments       Table  `json:"arguments"`
+}
+
+// Policy is a policy, or an operator policy.
+type Policy struct {
+	Name       string `json:"name"`
+	Vhost      string `json:"vhost,omitempty"`
+	Pattern    string `json:"pattern"`
+	ApplyTo    string `json:"apply-to"`
+	Priority   int    `json:"priority"`
+	Definition Table  `json:"definition"`
+}
+
+// The types of queue.
+const (
+	Classic = "classic"
+	Quorum  = "quorum"
+	Stream  = "stream"
+)
+
+// Kind returns the queue's type.
+func (q *Queue) Kind() string {
+	declared, _ := q.Arguments["x-queue-type"].(string)
+	if kind := cmp.Or(q.Type, declared); kind == Quorum || kind == Stream {
+		return kind
+	}
+	return Classic
+}
+
+// Host is a virtual host, indexed. It does not change, and is safe for concurrent use.
+type Host struct {
+	Definitions
+	Name string
+	// Major is RabbitMQ's major version.
+	Major int
+
+	policies, operatorPolicies []rule
+
+	queues    map[string]*Queue
+	exchanges map[string]*Exchange
+	settings  map[string]Settings
+	// from and into hold bindings, by their exchange and by their queue.
+	from, into map[string][]*Binding
+	// alternates has the exchange that takes what each exchange cannot route.
+	alternates map[string]string
+	deaths     map[string]Route
+	// sources has, for each queue, those that may dead-letter into it.
+	sources map[string][]*Queue
+}
+
+// MajorVersion reads a version such as 4.2.5. An unknown one counts as 4, whose defaults are the strictest.
+func MajorVersion(version string) int {
+	major, _, _ := strings.Cut(version, ".")
+	n, _ := strconv.Atoi(major)
+	return cmp.Or(n, 4)
+}
+
+// New indexes a virtual host. It fails on a policy whose pattern it cannot evaluate.
+func New(name string, major int, defined Definitions, operatorPolicies []Policy) (h *Host, err error) {
+	h = &Host{
+		Definitions: defined, Name: name, Major: major,
+		queues: map[string]*Queue{}, exchanges: builtInExchanges(), settings: map[string]Settings{},
+		from: map[string][]*Binding{}, into: map[string][]*Binding{}, alternates: map[string]string{},
+		deaths: map[string]Route{}, sources: map[string][]*Queue{},
+	}
+	if h.policies, err = compile(h.Policies); err != nil {
+		return nil, err
+	}
+	if h.operatorPolicies, err = compile(operatorPolicies); err != nil {
+		return nil, err
+	}
+	for i := range h.Exchanges {
+		exchange := &h.Exchanges[i]
+		h.exchanges[exchange.Name] = exchange
+		if err := h.findAlternate(exchange); err != nil {
+			return nil, err
+		}
+	}
+	for i := range h.Bindings {
+		if binding := &h.Bindings[i]; binding.Source != "" {
+			h.from[binding.Source] = append(h.from[binding.Source], binding)
+			if binding.DestinationType != "exchange" {
+				h.into[binding.Destination] = append(h.into[binding.Destination], binding)
+			}
+		}
+	}
+	for i := range h.Queues {
+		q := &h.Queues[i]
+		h.queues[q.Name] = q
+		if h.settings[q.Name], err = h.Resolve(q); err != nil {
+			return nil, err
+		}
+	}
+	h.traceDeaths()
+	return h, nil
+}
+
+func builtInExchanges() map[string]*Exchange {
+	exchanges := map[string]*Exchange{}
+	for name, kind := range map[string]string{
+		"": "direct", "amq.direct": "direct", "amq.fanout": "fanout", "amq.topic": "topic", "amq.headers": "headers", "amq.match": "headers",
+	} {
+		exchanges[name] = &Exchange{Name: name, Type: kind, Durable: true}
+	}
+	return exchanges
+}
+
+// Queue returns a queue, or nil.
+func (h *Host) Queue(name string) *Queue { return h.queues[name] }
+
+// Exchange returns an exchange, or nil.
+func (h *Host) Exchange(name string) *Exchange { return h.exchanges[name] }
+
+// Settings returns those in force on a queue.
+func (h *Host) Settings(queue string) Settings { return h.settings[queue] }

@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"math"
 	"net"
 	"net/http"
 	"net/url"
-	"os"
 	"regexp"
 	"strconv"
 	"strings"
@@ -20,6 +18,8 @@ import (
 
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/tailrace-go/tailrace/internal/tlsfiles"
 )
 
 // Only an operator's tools use the management API. Consuming and publishing never do.
@@ -208,22 +208,8 @@ func (d *dialer) tlsSettings() (*tls.Config, error) {
 		return given.Clone(), nil
 	}
 	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: d.uri.ServerName}
-	if d.uri.CACertFile != "" {
-		authorities, err := os.ReadFile(d.uri.CACertFile)
-		if err != nil {
-			return nil, err
-		}
-		config.RootCAs = x509.NewCertPool()
-		config.RootCAs.AppendCertsFromPEM(authorities)
-	}
-	if d.uri.CertFile != "" && d.uri.KeyFile != "" {
-		certificate, err := tls.LoadX509KeyPair(d.uri.CertFile, d.uri.KeyFile)
-		if err != nil {
-			return nil, err
-		}
-		config.Certificates = []tls.Certificate{certificate}
-	}
-	return config, nil
+	parsed, _ := url.Parse(d.config.URL) // It was checked on opening.
+	return config, tlsfiles.Load(config, parsed.Query())
 }
 
 func isAbsent(err error) bool {

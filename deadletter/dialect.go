@@ -77,15 +77,16 @@ type finding struct {
 	owned []int
 }
 
-func (r *Reader) find(message *Envelope) (f finding, found bool) {
+// find takes the indexes of the headers that may be a framework's.
+func (r *Reader) find(message *Envelope, others []int) (f finding, found bool) {
 	defer func() {
 		if recover() != nil {
 			f.Failure, found = Failure{Reason: Unknown}, len(f.owned) > 0
 		}
 	}()
 	f.reader = r
-	for i, header := range message.Headers {
-		if !IsBookkeeping(header.Name) && r.Owns(header.Name) {
+	for _, i := range others {
+		if r.Owns(message.Headers[i].Name) {
 			f.owned = append(f.owned, i)
 		}
 	}

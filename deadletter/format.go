@@ -1,8 +1,6 @@
 package deadletter
 
 import (
-	"encoding/json"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -43,7 +41,9 @@ const (
 	maxStackBytes   = 8 << 10
 	maxLabelBytes   = 255
 	maxEventBytes   = 200
+	letterIDBytes   = 16
 	maxHistory      = 20
+	scratchBytes    = 512     // holds most origins and histories
 	maxCounterValue = 1 << 30 // leaves room to add to a forged counter
 )
 
@@ -77,7 +77,7 @@ func (l *Letter) Encode(room int) (message Envelope, counted bool) {
 	w.putText(headerError, l.Error.Message, maxErrorBytes)
 	w.putText(headerErrorRule, l.Error.Rule, maxLabelBytes)
 	w.putText(headerErrorType, l.Error.Type, maxLabelBytes)
-	w.putJSON(headerOrigin, l.Origin)
+	w.put(headerOrigin, string(appendOrigin(make([]byte, 0, scratchBytes), &l.Origin)))
 	w.putHistory(l.History)
 	w.putText(headerErrorStack, l.Error.Stack, maxStackBytes)
 
@@ -115,18 +115,20 @@ func (w *headerWriter) putTime(name string, t time.Time) {
 	}
 }
 
-func (w *headerWriter) putJSON(name string, value any) bool {
-	encoded, err := json.Marshal(value)
-	return err == nil && w.put(name, string(encoded))
-}
-
 func (w *headerWriter) putHistory(history []Event) {
-	events := slices.Clone(history[:min(len(history), maxHistory)])
-	for i := range events {
-		events[i].Error = safetext.Fit(events[i].Error, maxEventBytes)
+	appendShort := func(out []byte, event Event) []byte {
+		event.Error = safetext.Fit(event.Error, maxEventBytes)
+		for _, at := range [...]*time.Time{&event.At, &event.RetryAt} {
+			if !printable(*at) {
+				*at = time.Time{}
+			}
+		}
+		return appendEvent(out, event)
 	}
-	for len(events) > 0 && !w.putJSON(headerHistory, events) {
-		events = events[:len(events)/2]
+	for events := history[:min(len(history), maxHistory)]; len(events) > 0; events = events[:len(events)/2] {
+		if w.put(headerHistory, string(appendArray(make([]byte, 0, scratchBytes), events, appendShort))) {
+			return
+		}
 	}
 }
 
@@ -137,7 +139,9 @@ func formatCounter(n int) string {
 	return strconv.Itoa(n)
 }
 
-var letterID = regexp.MustCompile(`^[0-9a-f]{16}$`)
+func isHex(s string) bool {
+	return !strings.ContainsFunc(s, func(r rune) bool { return (r < '0' || r > '9') && (r < 'a' || r > 'f') })
+}
 
 // readOwn reads Tailrace's headers. Any producer can write them, so each field
 // that is damaged is simply unknown.
@@ -166,7 +170,7 @@ func readOwn(headers Headers) (letter Letter, found bool) {
 	letter.History = slices.DeleteFunc(letter.History, func(e Event) bool {
 		return !printable(e.At) || !printable(e.RetryAt)
 	})
-	if id := headers.Text(headerID); letterID.MatchString(id) {
+	if id := headers.Text(headerID); len(id) == letterIDBytes && isHex(id) {
 		letter.ID = id
 	}
 	if context := headers.Text(headerTraceparent); traceID(context) != "" {

@@ -37,9 +37,9 @@ func (d Decimal) String() string {
 
 // Get returns the last value of the named header.
 func (h Headers) Get(name string) (value any, found bool) {
-	for _, header := range slices.Backward(h) {
-		if header.Name == name {
-			return header.Value, true
+	for i := len(h) - 1; i >= 0; i-- {
+		if h[i].Name == name {
+			return h[i].Value, true
 		}
 	}
 	return nil, false
@@ -96,9 +96,11 @@ func appendPlainJSON(out []byte, value any) []byte {
 }
 
 // Validate reports the first header whose value has a type that cannot travel.
-func (h Headers) Validate() error {
+func (h Headers) Validate() error { return h.validate(maxNesting) }
+
+func (h Headers) validate(levels int) error {
 	for _, header := range h {
-		if err := validateValue(header.Value, 0); err != nil {
+		if err := validateValue(header.Value, levels); err != nil {
 			return fmt.Errorf("header %q: %w", header.Name, err)
 		}
 	}
@@ -108,8 +110,8 @@ func (h Headers) Validate() error {
 // maxNesting is what RabbitMQ's Go client reads back.
 const maxNesting = 30
 
-func validateValue(value any, depth int) error {
-	if depth > maxNesting {
+func validateValue(value any, levels int) error {
+	if levels < 0 {
 		return fmt.Errorf("nested more than %d deep", maxNesting)
 	}
 	var children []any
@@ -125,7 +127,7 @@ func validateValue(value any, depth int) error {
 		return err
 	}
 	for _, child := range children {
-		if err := validateValue(child, depth+1); err != nil {
+		if err := validateValue(child, levels-1); err != nil {
 			return err
 		}
 	}
@@ -134,14 +136,25 @@ func validateValue(value any, depth int) error {
 
 // Without returns the headers whose names do not match. It returns h itself if none does.
 func (h Headers) Without(match func(name string) bool) Headers {
-	drop := func(header Header) bool { return match(header.Name) }
-	if !slices.ContainsFunc(h, drop) {
+	kept := 0
+	for _, header := range h {
+		if !match(header.Name) {
+			kept++
+		}
+	}
+	switch kept {
+	case len(h):
 		return h
+	case 0:
+		return nil
 	}
-	if kept := slices.DeleteFunc(slices.Clone(h), drop); len(kept) > 0 {
-		return kept
+	rest := make(Headers, 0, kept)
+	for _, header := range h {
+		if !match(header.Name) {
+			rest = append(rest, header)
+		}
 	}
-	return nil
+	return rest
 }
 
 func (h Headers) clone() Headers {

@@ -7,7 +7,6 @@
 package deadletter
 
 import (
-	"encoding/json"
 	"fmt"
 	"strings"
 	"time"
@@ -52,12 +51,7 @@ type Letter struct {
 type Count int
 
 // MarshalJSON encodes an unknown count as null.
-func (c Count) MarshalJSON() ([]byte, error) {
-	if c == 0 {
-		return []byte("null"), nil
-	}
-	return json.Marshal(int(c))
-}
+func (c Count) MarshalJSON() ([]byte, error) { return c.append(nil), nil }
 
 // Dialect names a convention for dead-letter headers.
 type Dialect string

@@ -2,7 +2,6 @@ package deadletter
 
 import (
 	"cmp"
-	"regexp"
 	"strings"
 	"time"
 )
@@ -104,11 +103,14 @@ func (l *Letter) setMessage(message Envelope) {
 
 const traceparentBytes = 55
 
-var traceparent = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}`)
-
+// traceID returns that of a W3C traceparent, or "" if it is not one.
 func traceID(header string) string {
-	if header == "" || !traceparent.MatchString(header) || strings.Trim(header[3:35], "0") == "" {
+	if len(header) < traceparentBytes || header[2] != '-' || header[35] != '-' || header[52] != '-' {
 		return ""
 	}
-	return header[3:35]
+	id := header[3:35]
+	if !isHex(header[:2]) || !isHex(id) || !isHex(header[36:52]) || !isHex(header[53:55]) || strings.Trim(id, "0") == "" {
+		return ""
+	}
+	return id
 }

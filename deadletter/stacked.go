@@ -11,9 +11,18 @@ import (
 
 // findForeign returns what other frameworks wrote on a message, newest first.
 func findForeign(message *Envelope, parkedIn string) (findings []finding) {
+	var others []int
+	for i, header := range message.Headers {
+		if !IsBookkeeping(header.Name) {
+			others = append(others, i)
+		}
+	}
+	if len(others) == 0 {
+		return nil
+	}
 	all := readers()
 	for i := range slices.Backward(all) {
-		if f, found := all[i].find(message); found {
+		if f, found := all[i].find(message, others); found {
 			findings = append(findings, f)
 		}
 	}

@@ -6,5 +6,6 @@ import (
 	_ "github.com/tailrace-go/tailrace/brokers/memory"   // memory:
 	_ "github.com/tailrace-go/tailrace/brokers/postgres" // postgres:// and postgresql://
 	_ "github.com/tailrace-go/tailrace/brokers/rabbitmq" // amqp:// and amqps://
+	_ "github.com/tailrace-go/tailrace/brokers/redis"    // redis:// and rediss://
 	_ "github.com/tailrace-go/tailrace/brokers/sqlite"   // sqlite:PATH
 )

@@ -1,0 +1,139 @@
+package redis
+
+import (
+	"context"
+	"runtime"
+	"sync"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/tailrace-go/tailrace/internal/wake"
+)
+
+const (
+	// A round trip carries about this much at most, so that it ends well inside replyTimeout.
+	tripCommands = 2048
+	tripBytes    = 4 << 20
+)
+
+// pipeline sends the commands of all callers on one connection. Whatever arrives during
+// a round trip shares the next one, and its fsync; on an idle connection nothing waits.
+type pipeline struct {
+	client  *goredis.Client
+	life    context.Context //nolint:containedctx // It is the driver's lifetime.
+	woken   chan struct{}
+	stopped chan struct{}
+
+	mu   sync.Mutex
+	jobs []*job
+}
+
+type job struct {
+	ctx      context.Context //nolint:containedctx // A job whose caller has left is not sent.
+	commands []*goredis.Cmd
+	bytes    int
+	done     chan struct{}
+}
+
+func startPipeline(life context.Context, client *goredis.Client) *pipeline {
+	p := &pipeline{client: client, life: life, woken: make(chan struct{}, 1), stopped: make(chan struct{})}
+	go p.run()
+	return p
+}
+
+func command(args ...any) *goredis.Cmd { return goredis.NewCmd(context.Background(), args...) }
+
+// exec sends commands in order. Without an error each has its own result; after one they must not be touched.
+func (p *pipeline) exec(ctx context.Context, bytes int, commands ...*goredis.Cmd) error {
+	if err := context.Cause(p.life); err != nil {
+		return err
+	}
+	j := &job{ctx, commands, bytes, make(chan struct{})}
+	p.mu.Lock()
+	p.jobs = append(p.jobs, j)
+	p.mu.Unlock()
+	wake.Up(p.woken)
+	select {
+	case <-j.done:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-p.life.Done():
+		return context.Cause(p.life)
+	}
+}
+
+// all is exec for commands of which none may fail.
+func (p *pipeline) all(ctx context.Context, commands ...*goredis.Cmd) error {
+	if err := p.exec(ctx, 0, commands...); err != nil {
+		return err
+	}
+	for _, c := range commands {
+		if err := c.Err(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// one returns a command with its result.
+func (p *pipeline) one(ctx context.Context, c *goredis.Cmd) *goredis.Cmd {
+	if err := p.exec(ctx, 0, c); err != nil {
+		return goredis.NewCmdResult(nil, err)
+	}
+	return c
+}
+
+func (p *pipeline) do(ctx context.Context, args ...any) *goredis.Cmd {
+	return p.one(ctx, command(args...))
+}
+
+func (p *pipeline) run() {
+	defer close(p.stopped)
+	for p.life.Err() == nil {
+		jobs := p.take()
+		if len(jobs) == 0 {
+			select {
+			case <-p.woken:
+			case <-p.life.Done():
+			}
+			continue
+		}
+		pipe := p.client.Pipeline()
+		for _, j := range jobs {
+			for _, c := range j.commands {
+				_ = pipe.Process(p.life, c) // It only queues.
+			}
+		}
+		// Each command gets its own error, but that of a closed driver has a better name.
+		if _, err := pipe.Exec(p.life); err != nil && p.life.Err() != nil {
+			return
+		}
+		for _, j := range jobs {
+			close(j.done)
+		}
+		if len(jobs) > 1 {
+			runtime.Gosched() // Callers that send again at once then share the next trip.
+		}
+	}
+}
+
+func (p *pipeline) take() (jobs []*job) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var taken, commands, bytes int
+	for ; taken < len(p.jobs) && commands < tripCommands && bytes < tripBytes; taken++ {
+		if j := p.jobs[taken]; j.ctx.Err() == nil {
+			jobs, commands, bytes = append(jobs, j), commands+len(j.commands), bytes+j.bytes
+		}
+	}
+	clear(p.jobs[:taken])
+	p.jobs = p.jobs[taken:]
+	return jobs
+}
+
+// close follows the end of its lifetime.
+func (p *pipeline) close() {
+	_ = p.client.Close()
+	<-p.stopped
+}

@@ -1,0 +1,72 @@
+package redis
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"time"
+
+	"github.com/tailrace-go/tailrace/internal/intake"
+)
+
+const (
+	// leaseTime is longer than a renewal's interval and its timeout together, so a
+	// holder that is cut off knows it before anyone else takes its place.
+	leaseTime  = 20 * time.Second
+	renewEvery = 5 * time.Second
+	leaveTime  = 5 * time.Second
+)
+
+// presence shows others that a consumer, or a scan that takes, is alive. It is
+// a key that expires, and a subscription to the channel of the same name.
+type presence struct {
+	driver *redis
+	lease  string
+	// alive ends when the presence may have.
+	alive context.Context //nolint:containedctx // It is the presence's lifetime.
+	end   context.CancelCauseFunc
+}
+
+// appear makes a presence whose lease can be read as the given consumer group. ctx covers only the start.
+func (r *redis) appear(ctx context.Context, group string) (_ *presence, err error) {
+	client, alive, end := r.dedicated(context.Background())
+	p := &presence{r, r.keys.lease(rand.Text()), alive, end}
+	defer context.AfterFunc(ctx, func() { end(ctx.Err()) })()
+	defer func() {
+		if err != nil {
+			end(err)
+		}
+	}()
+	// Nothing is ever published there, so the connection is only held.
+	if err := client.Conn().Process(alive, command("SUBSCRIBE", p.lease)); err != nil {
+		return nil, fmt.Errorf("cannot subscribe to the channel %s: %w", r.keys.lease("*"), causeOf(alive, err))
+	}
+
+	r.mu.Lock()
+	abandoned := r.abandoned
+	r.abandoned = nil
+	r.mu.Unlock()
+	if err := r.one(ctx, appearScript.call(append([]string{p.lease}, abandoned...), group, leaseTime.Milliseconds())).Err(); err != nil {
+		r.abandon(abandoned...)
+		return nil, err
+	}
+	go p.renew()
+	return p, nil
+}
+
+// abandon lets this process's next consumer begin with what an earlier one held, and so keep the order of keys.
+func (r *redis) abandon(leases ...string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.abandoned = append(r.abandoned, leases...)
+}
+
+func (p *presence) renew() {
+	for intake.Sleep(p.alive, renewEvery) {
+		ctx, cancel := context.WithTimeout(p.alive, replyTimeout)
+		err := p.driver.one(ctx, renewScript.call([]string{p.lease}, leaseTime.Milliseconds())).Err()
+		if cancel(); err != nil {
+			p.end(fmt.Errorf("cannot renew the lease: %w", err))
+		}
+	}
+}

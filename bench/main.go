@@ -53,7 +53,7 @@ func main() {
 	fmt.Printf("%d cores, %d-byte payloads, %d handlers, median of %d\n\n", runtime.NumCPU(), *payloadSize, *workers, *runs)
 	fmt.Println("| Workload | Unit | Tailrace | Peers, and Tailrace ÷ peer |\n|---|---|---|---|")
 	contests := slices.Concat(consumeContests(), timingContests(), publishContests(), triageContests(),
-		kafkaContests(), sqliteContests(), middlewareContests())
+		kafkaContests(), postgresContests(), sqliteContests(), middlewareContests())
 	if *memory {
 		contests = memoryContests()
 	}

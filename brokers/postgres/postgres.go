@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"net"
 	"net/url"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -63,6 +64,9 @@ func nameOf(config *pgx.ConnConfig) string {
 	return "postgres://" + net.JoinHostPort(config.Host, strconv.Itoa(int(config.Port))) + "/" + url.PathEscape(config.Database)
 }
 
+// spilledPassword matches a password with a bare delimiter, whose rest would be taken for a host or a database, and be shown.
+var spilledPassword = regexp.MustCompile(`^[^:@/?]*:[^@/?]*(@[^/?]*|/[^?]*|\?[^=]*)@`)
+
 // parseURL quotes nothing of a URL that is malformed, since any part of that may be the password.
 func parseURL(text string) (*pgxpool.Config, error) {
 	const hint = "percent-encode any of @ : / ? # % in its password"
@@ -70,8 +74,7 @@ func parseURL(text string) (*pgxpool.Config, error) {
 	if !isURL {
 		return nil, errors.New("a PostgreSQL URL starts with postgres://, as in postgres://user:password@host/database")
 	}
-	if location, _, _ := strings.Cut(rest, "@"); strings.Count(rest, "@") > 1 && !strings.Contains(rest, "?") ||
-		location != rest && strings.Contains(location, ":") && strings.ContainsAny(location, "/?#") && !strings.Contains(location, "=") {
+	if spilledPassword.MatchString(rest) {
 		return nil, errors.New("the PostgreSQL URL is malformed; " + hint)
 	}
 	config, err := pgxpool.ParseConfig(text)

@@ -1,12 +1,27 @@
 package postgres_test
 
 import (
+	"context"
+	"errors"
+	"net"
+	"net/url"
+	"path/filepath"
+	"strings"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"go.uber.org/goleak"
 
+	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/brokertest"
+	"github.com/tailrace-go/tailrace/brokers/postgres"
 	"github.com/tailrace-go/tailrace/internal/postgrestest"
+	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/internal/sqlqueue/sqlqueuetest"
+	"github.com/tailrace-go/tailrace/router"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 func TestMain(m *testing.M) {
@@ -23,6 +38,114 @@ func harness(t *testing.T) brokertest.Harness {
 	}}
 }
 
-func TestPromises(t *testing.T) { brokertest.Run(t, harness(t)) }
+func TestPromises(t *testing.T) {
+	t.Parallel()
+	brokertest.Run(t, harness(t))
+}
 
 func TestWatermill(t *testing.T) { brokertest.RunWatermill(t, harness(t)) }
+
+func TestSQL(t *testing.T) {
+	t.Parallel()
+	sqlqueuetest.Run(t, func(t *testing.T) sqlqueuetest.Database {
+		t.Helper()
+		url := postgrestest.URL(t)
+		return sqlqueuetest.Database{URL: url, DB: postgrestest.DB(t, url), InTx: postgres.InSQLTx}
+	})
+}
+
+func ask[T any](t *testing.T, url, query string) (answer T) {
+	t.Helper()
+	db := postgrestest.DB(t, url)
+	defer db.Close()
+	rig.Must(t, db.QueryRowContext(t.Context(), query).Scan(&answer))
+	return answer
+}
+
+func TestLookingCreatesNothing(t *testing.T) {
+	t.Parallel()
+	url := postgrestest.URL(t)
+	broker := sqlqueuetest.Open(t, strings.Replace(url, "postgres:", "postgresql:", 1))
+	if _, err := triage.List(t.Context(), broker, "orders.dlq", triage.Filter{}); !errors.Is(err, brokers.ErrQueueNotFound) {
+		t.Errorf("got %v, want ErrQueueNotFound", err)
+	}
+	if err := broker.Publish("orders", message.NewMessage("m", nil)); !errors.Is(err, brokers.ErrNoSubscription) {
+		t.Errorf("got %v, want ErrNoSubscription", err)
+	}
+	rig.Equal(t, "tables", ask[int](t, url, `SELECT count(*) FROM pg_tables WHERE schemaname = 'public'`), 0)
+}
+
+func TestBadURLs(t *testing.T) {
+	t.Parallel()
+	good, err := url.Parse(postgrestest.URL(t))
+	rig.Must(t, err)
+	mute, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	rig.Must(t, err)
+	defer mute.Close()
+	at := "@" + good.Host + good.Path
+	for url, cause := range map[string]string{
+		"postgres:hunter2":                                                             "starts with postgres://",
+		"postgres://tailrace:hunter2" + at:                                             "password authentication failed",
+		"postgres://tailrace" + at + "?password=hunter2":                               "password authentication failed",
+		"postgres://tailrace:hunter2/hunter3" + at:                                     "percent-encode",
+		"postgres://tailrace:12/hunter3=" + at:                                         "percent-encode",
+		"postgres://tailrace:hunter2?hunter3" + at:                                     "percent-encode",
+		"postgres://tailrace:hunter2@hunter3" + at + "?a=b":                            "percent-encode",
+		"postgres://tailrace:hunter2%zz" + at:                                          "percent-encode",
+		"postgres://tailrace:hunter2" + at + "?sslmode=please":                         "sslmode",
+		"postgres://" + good.User.String() + at + "_missing":                           "does not exist",
+		"postgres://tailrace:hunter2@" + mute.Addr().String() + "/x?connect_timeout=1": "timeout",
+	} {
+		rig.Refused(t, url, cause)
+	}
+}
+
+func TestTLS(t *testing.T) {
+	t.Parallel()
+	verified := rig.ReadLine(t, filepath.Join(rig.Brokers(t, "PostgreSQL"), "postgres", "tls-url"))
+	sqlqueuetest.Open(t, verified)
+	untrusted, _, _ := strings.Cut(verified, "&sslrootcert")
+	rig.Refused(t, untrusted, "certificate")
+}
+
+func TestCallersPoolAndTransaction(t *testing.T) {
+	t.Parallel()
+	url := postgrestest.URL(t)
+	postgrestest.Exec(t, url, `CREATE SCHEMA "My Queues"`)
+	config, err := pgxpool.ParseConfig(url + "&pool_max_conns=1")
+	rig.Must(t, err)
+	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, `SET search_path = "My Queues"`)
+		return err
+	}
+	pool, err := pgxpool.NewWithConfig(t.Context(), config)
+	rig.Must(t, err)
+	defer pool.Close()
+	broker, err := postgres.New(t.Context(), pool)
+	rig.Must(t, err)
+	defer broker.Close()
+	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
+
+	// The transaction that inserts first commits last, and meanwhile has the pool's only connection.
+	rig.Must(t, pgx.BeginFunc(t.Context(), pool, func(tx pgx.Tx) error {
+		rig.Publish(t, postgres.InTx(broker, tx), "orders", "slow")
+		rig.Publish(t, broker, "orders", "quick")
+		rig.Equal(t, "handled", s.AwaitHandled(1).Handled, []string{"quick"})
+		return nil
+	}))
+	s.AwaitHandled(2)
+	rig.Equal(t, "handled", s.Stop().Handled, []string{"quick", "slow"})
+	rig.Must(t, broker.Close())
+	rig.Must(t, pool.Ping(t.Context()))
+	rig.Equal(t, "schema", ask[string](t, url, `SELECT schemaname FROM pg_tables WHERE tablename = 'tailrace_messages'`), "My Queues")
+}
+
+func TestSettingsAreExamined(t *testing.T) {
+	t.Parallel()
+	url := postgrestest.URL(t)
+	broker := sqlqueuetest.Open(t, url+"&synchronous_commit=off")
+	rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
+	postgrestest.Exec(t, url, `ALTER TABLE tailrace_bodies SET UNLOGGED; ALTER TABLE tailrace_messages SET (autovacuum_enabled = off)`)
+	rig.Equal(t, "findings", sqlqueuetest.Findings(t, broker),
+		[]string{"durability synchronous_commit", "unlogged-table tailrace_bodies", "autovacuum tailrace_messages"})
+}

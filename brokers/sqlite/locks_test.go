@@ -46,17 +46,15 @@ func TestInterruptedScanWaitsForTheLockToRemove(t *testing.T) {
 func TestLongLockCostsNoLease(t *testing.T) {
 	t.Parallel()
 	path, sub := tempPath(t), brokers.Subscription{Topic: "orders", Queue: "orders"}
-	var streams []driver.Stream
-	for range 3 {
+	const consumers = 3
+	for range consumers {
 		broker := open(t, path)
 		rig.Must(t, broker.Declare(t.Context(), sub))
 		rig.Publish(t, broker, "orders", "m")
 		stream, err := broker.Driver().Consume(t.Context(), sub, 1)
 		rig.Must(t, err)
-		delivery, err := stream.Next(t.Context())
+		_, err = stream.Next(t.Context())
 		rig.Must(t, err)
-		defer stream.Ack(delivery.Tag)
-		streams = append(streams, stream)
 	}
 	rig.Receive(t, "the lock", holdLock(t, path, 11*time.Second))
 	db := openSQL(t, path)
@@ -67,5 +65,5 @@ func TestLongLockCostsNoLease(t *testing.T) {
 	})
 	var leases int
 	rig.Must(t, db.QueryRowContext(t.Context(), `SELECT count(*) FROM tailrace_leases`).Scan(&leases))
-	rig.Equal(t, "leases", leases, len(streams))
+	rig.Equal(t, "leases", leases, consumers)
 }

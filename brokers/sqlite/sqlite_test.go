@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"slices"
-	"sync"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -16,8 +15,8 @@ import (
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/brokertest"
 	"github.com/tailrace-go/tailrace/brokers/sqlite"
-	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/internal/sqlqueue/sqlqueuetest"
 	"github.com/tailrace-go/tailrace/router"
 	"github.com/tailrace-go/tailrace/triage"
 )
@@ -65,6 +64,15 @@ func harness(t *testing.T) brokertest.Harness {
 
 func TestPromises(t *testing.T) { brokertest.Run(t, harness(t)) }
 
+func TestSQL(t *testing.T) {
+	t.Parallel()
+	sqlqueuetest.Run(t, func(t *testing.T) sqlqueuetest.Database {
+		t.Helper()
+		path := tempPath(t)
+		return sqlqueuetest.Database{URL: "sqlite:" + path, DB: openSQL(t, path), InTx: sqlite.InTx}
+	})
+}
+
 func TestWatermill(t *testing.T) {
 	h := harness(t)
 	// The race detector slows SQLite, which is translated C, about twentyfold.
@@ -97,9 +105,8 @@ func TestLookingCreatesNothing(t *testing.T) {
 }
 
 func TestBadURLs(t *testing.T) {
-	text, newer := tempPath(t), tempPath(t)
+	text := tempPath(t)
 	rig.Must(t, os.WriteFile(text, []byte("this is a shopping list, and long enough to have a header"), 0o600))
-	execute(t, newer, `CREATE TABLE tailrace_schema (version INTEGER); INSERT INTO tailrace_schema VALUES (99)`)
 	for url, cause := range map[string]string{
 		"sqlite:":                           "no path",
 		"sqlite::memory:":                   "memory:",
@@ -107,7 +114,6 @@ func TestBadURLs(t *testing.T) {
 		"sqlite:" + t.TempDir():             "is a folder",
 		"sqlite:" + t.TempDir() + "/x/y.db": "no such file or directory",
 		"sqlite:" + text:                    "not a database",
-		"sqlite:" + newer:                   "upgrade Tailrace",
 	} {
 		_, err := brokers.Open(t.Context(), url)
 		rig.ErrorHas(t, err, cause)
@@ -125,20 +131,6 @@ func TestPathsAreTakenLiterally(t *testing.T) {
 	rig.Must(t, err)
 }
 
-func TestReplicasCreateTheSchemaAtOnce(t *testing.T) {
-	path := tempPath(t)
-	var replicas sync.WaitGroup
-	for range 8 {
-		broker := open(t, path)
-		replicas.Go(func() {
-			if err := broker.Declare(t.Context(), brokers.Subscription{Topic: "orders"}); err != nil {
-				t.Error(err)
-			}
-		})
-	}
-	replicas.Wait()
-}
-
 func TestCallersPool(t *testing.T) {
 	db := openSQL(t, tempPath(t))
 	broker, err := sqlite.New(t.Context(), db)
@@ -149,53 +141,20 @@ func TestCallersPool(t *testing.T) {
 	s.Stop()
 	rig.Must(t, broker.Close())
 
-	var left, busyTimeout int
+	var busyTimeout int
 	rig.Must(t, db.QueryRowContext(t.Context(), `PRAGMA busy_timeout`).Scan(&busyTimeout))
 	rig.Equal(t, "the pool's own setting", busyTimeout, 60000)
-	rig.Must(t, db.QueryRowContext(t.Context(),
-		`SELECT (SELECT count(*) FROM tailrace_messages) + (SELECT count(*) FROM tailrace_bodies) + (SELECT count(*) FROM tailrace_leases)`).Scan(&left))
-	rig.Equal(t, "rows left behind", left, 0)
 
 	db.SetMaxOpenConns(1)
 	_, err = sqlite.New(t.Context(), db)
 	rig.ErrorHas(t, err, "SetMaxOpenConns")
 }
 
-func TestDamagedRowBlocksNothing(t *testing.T) {
+func TestJournalModeIsExamined(t *testing.T) {
 	path := tempPath(t)
-	broker := open(t, path)
-	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders"}))
-	rig.Publish(t, broker, "orders", "m")
-	execute(t, path, `UPDATE tailrace_bodies SET envelope = '{"id":'`)
-	got := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed).AwaitHandled(1).Calls[0].Envelope
-	rig.Equal(t, "message", got, deadletter.Envelope{Payload: []byte("m"), Headers: deadletter.Headers{{Name: "damaged-envelope", Value: `{"id":`}}})
-}
-
-func TestLapsedLeaseIsNoticed(t *testing.T) {
-	path := tempPath(t)
-	broker := open(t, path)
-	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
-	execute(t, path, `DELETE FROM tailrace_leases`)
-	s.AwaitLog("reconnected", 1)
-	rig.Publish(t, broker, "orders", "m")
-	s.AwaitHandled(1)
-}
-
-// testdata/v1.sql is a database in schema version 1. It must never change.
-func TestVersion1Opens(t *testing.T) {
-	dump, err := os.ReadFile("testdata/v1.sql")
-	rig.Must(t, err)
-	path := tempPath(t)
-	execute(t, path, string(dump))
-	broker := open(t, path)
-
-	letter := rig.OnlyLetter(t, broker, "orders.dlq")
-	rig.Equal(t, "reason", letter.Reason, deadletter.Permanent)
-	rig.Equal(t, "message", letter.Message, deadletter.Envelope{
-		ID: "parked", Key: []byte("k"), Payload: []byte{0xff}, Headers: deadletter.Headers{{Name: "n", Value: int32(7)}},
-		Properties: deadletter.Properties{ContentType: "image/png"},
-	})
-	record := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed).AwaitHandled(3)
-	rig.Equal(t, "handled", record.HandledIDs(), []string{"lent", "ready", "waiting"})
-	rig.Equal(t, "the retry's attempt", record.Attempts("waiting"), []int{2})
+	first := open(t, path)
+	rig.Must(t, first.Declare(t.Context(), sqlqueuetest.Orders))
+	rig.Must(t, first.Close())
+	execute(t, path, `PRAGMA journal_mode = DELETE`)
+	rig.Equal(t, "findings", sqlqueuetest.Findings(t, open(t, path)), []string{"journal-mode journal_mode"})
 }

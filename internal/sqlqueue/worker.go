@@ -304,6 +304,7 @@ func (w *worker) connect(create bool) (err error) {
 		w.disconnect()
 		return err
 	}
+	d.hasSchema.Store(true)
 	return nil
 }
 

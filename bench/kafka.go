@@ -3,8 +3,12 @@ package main
 import (
 	"context"
 	"crypto/rand"
+	"encoding/binary"
+	"net"
 	"strconv"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/IBM/sarama"
 	"github.com/ThreeDotsLabs/watermill"
@@ -17,40 +21,118 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/kafka"
 )
 
-// onKafka gives an entrant a fresh subscription. Its topic has a partition for
-// each handler, since watermill-kafka handles one message at a time on each.
-func onKafka(settings map[string]*string, measure func(broker *brokers.Broker, topic string) float64) float64 {
-	ctx, topic := context.Background(), "bench-"+rand.Text()[:8]
-	client := get(kgo.NewClient(kgo.SeedBrokers(kafkaSeeds()...)))
-	defer client.Close()
-	admin := kadm.NewClient(client)
-	get(admin.CreateTopic(ctx, int32(*workers), 1, settings, topic)) //nolint:gosec // It is small.
-	defer func() {
-		var own []string
-		for name := range get(admin.ListTopics(kadm.WithAuthorizedOps(ctx))) {
-			if strings.HasPrefix(name, topic) {
-				own = append(own, name)
-			}
+func kafkaSeeds() []string { return get(kafka.ParseURL(*kafkaURL)).Seeds }
+
+func kafkaClient(options ...kgo.Opt) *kgo.Client {
+	return get(kgo.NewClient(append(options, kgo.SeedBrokers(kafkaSeeds()...))...))
+}
+
+// newKafkaTopic has a partition for each handler, since watermill-kafka handles one message at a time on each.
+func newKafkaTopic(settings map[string]*string) string {
+	admin, topic := kadm.NewClient(kafkaClient(kgo.MetadataMinAge(50*time.Millisecond))), "bench-"+rand.Text()[:8]
+	defer admin.Close()
+	get(admin.CreateTopic(context.Background(), int32(*workers), 1, settings, topic)) //nolint:gosec // It is small.
+	for poll := time.Tick(50 * time.Millisecond); ; <-poll { // Its partitions take a moment to open.
+		if ends, err := admin.ListEndOffsets(context.Background(), topic); err == nil && ends.Error() == nil {
+			return topic
 		}
-		get(admin.DeleteTopics(ctx, own...))
-	}()
-	broker := get(kafka.Open(ctx, kafka.Config{Seeds: kafkaSeeds()}))
+	}
+}
+
+func deleteKafkaTopics(prefix string) {
+	admin, ctx := kadm.NewClient(kafkaClient()), context.Background()
+	defer admin.Close()
+	var own []string
+	for name := range get(admin.ListTopics(ctx)) {
+		if strings.HasPrefix(name, prefix) {
+			own = append(own, name)
+		}
+	}
+	get(admin.DeleteTopics(ctx, own...))
+	get(admin.DeleteGroups(ctx, strings.TrimSuffix(prefix, ".")))
+}
+
+type kafkaMeasure = func(broker *brokers.Broker, topic string) float64
+
+// onKafka gives an entrant a fresh topic and subscription.
+func onKafka(settings map[string]*string, measure kafkaMeasure) float64 {
+	topic := newKafkaTopic(settings)
+	defer deleteKafkaTopics(topic)
+	return subscribed(topic, nil, measure)
+}
+
+func subscribed(topic string, options []kgo.Opt, measure kafkaMeasure) float64 {
+	broker := get(kafka.Open(context.Background(), kafka.Config{Seeds: kafkaSeeds(), Client: options}))
 	defer broker.Close()
-	must(broker.Declare(ctx, brokers.Subscription{Topic: topic}))
+	must(broker.Declare(context.Background(), brokers.Subscription{Topic: topic}))
 	return measure(broker, topic)
 }
 
-func kafkaSeeds() []string { return get(kafka.ParseURL(*kafkaURL)).Seeds }
+// kafkaBacklogs are filled topics, by their depth. Consuming leaves them as they are, so entrants share them.
+var kafkaBacklogs = map[int]string{}
 
-// fillEvenly spreads records without a key over all partitions, so that the peer can use them all.
-func fillEvenly(topic string, n int) {
-	client := get(kgo.NewClient(kgo.SeedBrokers(kafkaSeeds()...), kgo.RecordPartitioner(kgo.RoundRobinPartitioner())))
-	defer client.Close()
+func deleteKafkaBacklogs() {
+	for _, topic := range kafkaBacklogs {
+		deleteKafkaTopics(topic)
+	}
+}
+
+// kafkaBacklog spreads records without a key over all partitions, so that the peer can use them all.
+func kafkaBacklog(n int) string {
+	if kafkaBacklogs[n] == "" {
+		kafkaBacklogs[n] = newKafkaTopic(nil)
+		client := kafkaClient(kgo.RecordPartitioner(kgo.RoundRobinPartitioner()))
+		defer client.Close()
+		must(client.ProduceSync(context.Background(), kafkaRecords(kafkaBacklogs[n], n)...).FirstErr())
+	}
+	return kafkaBacklogs[n]
+}
+
+func kafkaRecords(topic string, n int) []*kgo.Record {
 	records := make([]*kgo.Record, n)
 	for i := range records {
 		records[i] = &kgo.Record{Topic: topic, Value: noise(i, *payloadSize), Headers: []kgo.RecordHeader{{Key: idHeader, Value: []byte(strconv.Itoa(i))}}}
 	}
-	must(client.ProduceSync(context.Background(), records...).FirstErr())
+	return records
+}
+
+// fetchClock dials for an entrant, and starts its trial's clock at the first fetch that brings
+// some of the backlog. One fetch can bring half of it, before any handler is called.
+type fetchClock struct{ *trial }
+
+func (c fetchClock) Dial(network, address string) (net.Conn, error) {
+	return c.DialContext(context.Background(), network, address)
+}
+
+func (c fetchClock) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+	return &clockedConn{Conn: conn, trial: c.trial}, err
+}
+
+type clockedConn struct {
+	net.Conn
+	trial *trial
+	// askedAt is set while the last request is a fetch.
+	askedAt  atomic.Pointer[time.Time]
+	answered atomic.Int64
+}
+
+func (c *clockedConn) Write(request []byte) (int, error) {
+	const keyAt, fetchKey = 4, 1
+	c.answered.Store(0)
+	if c.askedAt.Store(nil); len(request) >= keyAt+2 && binary.BigEndian.Uint16(request[keyAt:]) == fetchKey {
+		c.askedAt.Store(new(time.Now()))
+	}
+	return c.Conn.Write(request)
+}
+
+func (c *clockedConn) Read(answer []byte) (int, error) {
+	const moreThanAnEmptyAnswer = 32 << 10
+	n, err := c.Conn.Read(answer)
+	if at := c.askedAt.Load(); at != nil && c.answered.Add(int64(n)) > moreThanAnEmptyAnswer {
+		c.trial.begin.Do(func() { c.trial.began <- *at })
+	}
+	return n, err
 }
 
 func watermillKafkaPublisher() message.Publisher {
@@ -60,47 +142,57 @@ func watermillKafkaPublisher() message.Publisher {
 		wkafka.PublisherConfig{Brokers: kafkaSeeds(), Marshaler: wkafka.DefaultMarshaler{}, OverwriteSaramaConfig: config}, watermill.NopLogger{}))
 }
 
-func (t *trial) runWatermillKafka(topic string) float64 {
+func (t *trial) runWatermillKafka(_ *brokers.Broker, topic string) float64 {
 	publisher, config := watermillKafkaPublisher(), wkafka.DefaultSaramaSubscriberConfig()
 	defer publisher.Close()
 	config.Consumer.Offsets.Initial = sarama.OffsetOldest
+	config.Net.Proxy.Enable, config.Net.Proxy.Dialer = true, fetchClock{t}
 	subscriber := get(wkafka.NewSubscriber(wkafka.SubscriberConfig{
-		Brokers: kafkaSeeds(), ConsumerGroup: topic, Unmarshaler: wkafka.DefaultMarshaler{}, OverwriteSaramaConfig: config,
+		Brokers: kafkaSeeds(), ConsumerGroup: rand.Text(), Unmarshaler: wkafka.DefaultMarshaler{}, OverwriteSaramaConfig: config,
 	}, watermill.NopLogger{}))
 	return t.runStockRouter(publisher, subscriber, topic, 1)
 }
 
 func kafkaContests() (contests []contest) {
-	type measure = func(*brokers.Broker, string) float64
-	add := func(name, unit string, tailrace, peer measure) {
-		c := contest{"Kafka " + name, unit, []entrant{{"Tailrace", func() float64 { return onKafka(nil, tailrace) }}}}
-		if peer != nil {
-			c.entrants = append(c.entrants, entrant{"watermill-kafka", func() float64 { return onKafka(nil, peer) }})
-		}
-		contests = append(contests, c)
-	}
 	for _, w := range workloads {
-		filled := func(topic string) *trial {
-			t := newTrial(w, w.messages)
-			fillEvenly(topic, t.messages)
-			return t
+		enter := func(name string, run func(*trial, *brokers.Broker, string) float64) entrant {
+			return entrant{name, func() float64 {
+				t := newTrial(w, w.messages)
+				topic := kafkaBacklog(t.messages)
+				defer deleteKafkaTopics(topic + ".")
+				return subscribed(topic, []kgo.Opt{kgo.Dialer(fetchClock{t}.DialContext)}, func(broker *brokers.Broker, topic string) float64 {
+					return run(t, broker, topic)
+				})
+			}}
 		}
-		add(w.name, "messages/s",
-			func(broker *brokers.Broker, topic string) float64 { return filled(topic).runTailrace(broker, topic) },
-			func(_ *brokers.Broker, topic string) float64 { return filled(topic).runWatermillKafka(topic) })
+		contests = append(contests, contest{"Kafka " + w.name, "messages/s", []entrant{
+			enter("Tailrace", (*trial).runTailrace), enter("bare", (*trial).runBareKafka), enter("watermill-kafka", (*trial).runWatermillKafka),
+		}})
 	}
 	for _, p := range publishers {
-		add(p.name, "messages/s",
-			func(broker *brokers.Broker, topic string) float64 {
-				return p.rate(func(n int) { fill(broker, topic, n) })
-			},
-			func(_ *brokers.Broker, topic string) float64 {
-				publisher := watermillKafkaPublisher()
-				defer publisher.Close()
-				return p.rate(func(n int) { fill(publisher, topic, n) })
-			})
+		enter := func(name string, measure func(topic string) float64) entrant {
+			return entrant{name, func() float64 {
+				topic := newKafkaTopic(nil)
+				defer deleteKafkaTopics(topic)
+				return measure(topic)
+			}}
+		}
+		through := func(publisher message.Publisher, topic string) float64 {
+			defer publisher.Close()
+			return p.rate(func(n int) { fill(publisher, topic, n) })
+		}
+		contests = append(contests, contest{"Kafka " + p.name, "messages/s", []entrant{
+			enter("Tailrace", func(topic string) float64 {
+				return through(get(kafka.Open(context.Background(), kafka.Config{Seeds: kafkaSeeds()})), topic)
+			}),
+			enter("bare", p.bareKafkaRate),
+			enter("watermill-kafka", func(topic string) float64 { return through(watermillKafkaPublisher(), topic) }),
+		}})
 	}
-	add("list", "letters/s", listRate, nil)
-	add("replay", "letters/s", replayRate, nil)
-	return contests
+	enter := func(name string, measure kafkaMeasure) entrant {
+		return entrant{name, func() float64 { return onKafka(nil, measure) }}
+	}
+	return append(contests,
+		contest{"Kafka list", "letters/s", []entrant{enter("Tailrace", listRate), enter("bare", bareKafkaScanRate)}},
+		contest{"Kafka replay", "letters/s", []entrant{enter("Tailrace", replayRate), enter("bare", bareKafkaCopyRate)}})
 }

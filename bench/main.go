@@ -45,6 +45,7 @@ func main() {
 	flag.Parse()
 	selected, err := regexp.Compile(*only)
 	must(err)
+	defer deleteKafkaBacklogs()
 	if *profile != "" {
 		must(pprof.StartCPUProfile(get(os.Create(*profile))))
 		defer pprof.StopCPUProfile()

@@ -3,8 +3,10 @@
 package sidecar
 
 import (
+	"bytes"
 	"encoding/json"
 	"strconv"
+	"time"
 
 	"github.com/tailrace-go/tailrace/deadletter"
 )
@@ -32,7 +34,7 @@ func Write(message *deadletter.Envelope, carry func(name string, value []byte)) 
 		carry(Types, encoded)
 	}
 	if message.Properties != (deadletter.Properties{}) {
-		encoded, err := json.Marshal(message.Properties)
+		encoded, err := encodeProperties(&message.Properties)
 		if err != nil {
 			return err
 		}
@@ -44,8 +46,7 @@ func Write(message *deadletter.Envelope, carry func(name string, value []byte)) 
 // Restore applies the parts to a message whose headers are text. It ignores one that is empty or damaged.
 func Restore(message *deadletter.Envelope, types, properties []byte) {
 	if len(properties) > 0 {
-		var read deadletter.Properties
-		if json.Unmarshal(properties, &read) == nil {
+		if read, err := decodeProperties(properties); err == nil {
 			message.Properties = read
 		}
 	}
@@ -62,4 +63,30 @@ func Restore(message *deadletter.Envelope, types, properties []byte) {
 			message.Headers[i].Value = header.Value
 		}
 	}
+}
+
+// Most messages have no property but the time that their broker gave them. That form is
+// written and read by hand, as encoding/json would take a quarter of the time to park one.
+const timeOpening, timeClosing = `{"timestamp":"`, `"}`
+
+func encodeProperties(p *deadletter.Properties) ([]byte, error) {
+	if *p == (deadletter.Properties{Timestamp: p.Timestamp}) && !p.Timestamp.IsZero() {
+		opened := append(make([]byte, 0, len(timeOpening)+len(time.RFC3339Nano)), timeOpening...)
+		if encoded, err := p.Timestamp.UTC().AppendText(opened); err == nil {
+			return append(encoded, timeClosing...), nil
+		}
+	}
+	return p.MarshalJSON()
+}
+
+func decodeProperties(encoded []byte) (deadletter.Properties, error) {
+	rest, opened := bytes.CutPrefix(encoded, []byte(timeOpening))
+	text, closed := bytes.CutSuffix(rest, []byte(timeClosing))
+	var at time.Time
+	if opened && closed && at.UnmarshalText(text) == nil {
+		return deadletter.Properties{Timestamp: at}, nil
+	}
+	var p deadletter.Properties
+	err := p.UnmarshalJSON(encoded)
+	return p, err
 }

@@ -25,12 +25,15 @@ type kafka struct {
 	controls digests[control]
 	removals digests[removals]
 	// adopted has the names of the topics that adoptParking has accepted.
-	adopted sync.Map
+	adopted   sync.Map
+	lingering sync.WaitGroup
 
-	mu      sync.Mutex
-	topics  map[string]topic
-	usages  map[string]usage
-	streams map[*stream]struct{}
+	mu     sync.Mutex
+	topics map[string]topic
+	usages map[string]usage
+	// These are nil once the driver is closing.
+	streams   map[*stream]struct{}
+	idleLocks map[string]*idleLock
 }
 
 var (
@@ -47,7 +50,10 @@ var (
 const deliveryTimeout = 30 * time.Second
 
 func newDriver(config Config) (_ *kafka, err error) {
-	k := &kafka{config: config, topics: map[string]topic{}, usages: map[string]usage{}, streams: map[*stream]struct{}{}}
+	k := &kafka{
+		config: config, topics: map[string]topic{}, usages: map[string]usage{},
+		streams: map[*stream]struct{}{}, idleLocks: map[string]*idleLock{},
+	}
 	k.open, k.shut = context.WithCancel(context.Background())
 	k.client, err = k.newClient(k.open,
 		kgo.RequiredAcks(kgo.AllISRAcks()),
@@ -103,14 +109,18 @@ func (k *kafka) orClosed(err error) error {
 
 func (k *kafka) Close() error {
 	k.mu.Lock()
-	streams := k.streams
-	k.streams = nil
+	streams, idleLocks := k.streams, k.idleLocks
+	k.streams, k.idleLocks = nil, nil
 	k.mu.Unlock()
 	var closing sync.WaitGroup
 	for s := range streams {
 		closing.Go(func() { _ = s.Close() }) // What it could not commit is delivered again.
 	}
+	for _, idle := range idleLocks {
+		closing.Go(idle.release)
+	}
 	closing.Wait()
+	k.lingering.Wait()
 	k.shut()
 	k.client.Close()
 	return nil

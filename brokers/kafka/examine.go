@@ -75,7 +75,9 @@ func (k *kafka) Examine(ctx context.Context) (findings []driver.Finding, _ error
 		if isMissing(config.Err) {
 			delete(duties, config.Name)
 		}
-		topics[config.Name] = topic{settings: settingsOf(config)}
+		t := topic{maxBytes: defaultRecordBytes}
+		t.configure(config)
+		topics[config.Name] = t
 	}
 
 	if c.brokers == 1 && len(duties) > 0 { // Saying so of each topic would bury the rest.
@@ -137,11 +139,11 @@ func (e *examination) checkSize(topics map[string]topic) {
 	if len(sources) == 0 {
 		return
 	}
-	widest := slices.MaxFunc(sources, func(a, b string) int { return cmp.Compare(topics[a].maxBytes(), topics[b].maxBytes()) })
-	if needed := topics[widest].maxBytes(); e.maxBytes() < needed {
+	widest := slices.MaxFunc(sources, func(a, b string) int { return cmp.Compare(topics[a].maxBytes, topics[b].maxBytes) })
+	if needed := topics[widest].maxBytes; e.maxBytes < needed {
 		const headerRoom = 1 << 20
 		e.report("size-limit", driver.SeverityError,
-			fmt.Sprintf("The topic takes records of %d bytes, but %q takes %d. A larger message that fails cannot be copied here.", e.maxBytes(), widest, needed),
+			fmt.Sprintf("The topic takes records of %d bytes, but %q takes %d. A larger message that fails cannot be copied here.", e.maxBytes, widest, needed),
 			e.alter(fmt.Sprint("max.message.bytes=", needed+headerRoom)))
 	}
 }

@@ -174,7 +174,7 @@ func (s *stream) own(id partitionID, from progress) *partition {
 	}
 	p := &partition{
 		partitionID: id, progress: progress{finished: from.finished, busy: true}, fetched: from.offset(), changed: true,
-		holdsRetries: slices.Contains(s.delayed, id.topic),
+		isSource: id.topic == escape(s.sub.Topic), holdsRetries: slices.Contains(s.delayed, id.topic),
 	}
 	p.revoked, p.revoke = context.WithCancel(context.Background())
 	p.lapsed, p.lapse = context.WithCancel(context.Background())
@@ -398,7 +398,7 @@ func (s *stream) trim() {
 	finished := kadm.Offsets{}
 	s.mu.Lock()
 	for id, p := range s.partitions {
-		if t, _ := s.kafka.knownTopic(id.topic); id.topic != escape(s.sub.Topic) && t.keepsEverything() && !t.forbids(kadm.OpDelete) && p.offset() > 0 {
+		if t, _ := s.kafka.knownTopic(id.topic); !p.isSource && t.keepsEverything() && !t.forbids(kadm.OpDelete) && p.offset() > 0 {
 			finished.AddOffset(id.topic, id.index, p.offset(), -1)
 		}
 	}

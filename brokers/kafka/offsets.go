@@ -20,6 +20,10 @@ func (s *offsetSet) add(start, end int64) {
 		return
 	}
 	spans := *s
+	if last := len(spans) - 1; last >= 0 && spans[last].end == start { // Most offsets finish in order.
+		spans[last].end = end
+		return
+	}
 	first := sort.Search(len(spans), func(i int) bool { return spans[i].end >= start })
 	last := first
 	for ; last < len(spans) && spans[last].start <= end; last++ {

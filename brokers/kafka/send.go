@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -41,35 +42,42 @@ func (k *kafka) blueprintFor(to driver.Destination) *blueprint {
 }
 
 func (k *kafka) HeaderRoom(to driver.Destination, message *deadletter.Envelope) int {
-	var names []string
+	var limit int
 	if to.Kind == driver.ToQueue && to.Subscription.RetryQueue != "" {
-		names = retryTopics(to.Subscription)
-	} else {
-		names = []string{destinationTopic(to)}
-	}
-	limit := math.MaxInt
-	for _, name := range names {
-		t, known := k.knownTopic(name)
-		if !known && to.Kind == driver.ToQueue { // A replay has not looked yet, and the topic is most likely ours.
-			return ownRecordBytes
+		limit = math.MaxInt
+		for _, tier := range tiers {
+			limit = min(limit, k.limitOf(escape(to.Subscription.RetryQueue)+tier.suffix, ownRecordBytes))
 		}
-		limit = min(limit, t.maxBytes())
+	} else if to.Kind == driver.ToQueue { // A replay may not have looked yet, and the topic is most likely ours.
+		limit = k.limitOf(destinationTopic(to), ownRecordBytes)
+	} else {
+		limit = k.limitOf(destinationTopic(to), defaultRecordBytes)
 	}
-	record, err := toRecord("", message, math.MaxInt)
+	size, err := envelopeSize(message)
 	if err != nil {
 		return 0
 	}
-	return limit - recordSize(record) - dueReserve
+	return limit - size - dueReserve
+}
+
+func (k *kafka) limitOf(name string, ifUnknown int) int {
+	if t, known := k.knownTopic(name); known {
+		return t.maxBytes
+	}
+	return ifUnknown
 }
 
 func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
-	name, plan := destinationTopic(to), k.blueprintFor(to)
+	name := destinationTopic(to)
 	if to.Kind == driver.ToParking && to.Subscription.Queue == "" {
 		if err := k.adoptParking(ctx, to.Subscription.DeadLetterQueue); err != nil {
 			return driver.FailAll(len(messages), err)
 		}
 	}
-	due := time.Now().Add(to.Delay)
+	var due time.Time
+	if to.Delay > 0 {
+		due = time.Now().Add(to.Delay)
+	}
 	build := func(i, limit int) (*kgo.Record, error) {
 		if to.Kind == driver.ToTopic {
 			limit = math.MaxInt // A new message is refused rather than changed.
@@ -80,7 +88,7 @@ func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []dead
 		}
 		return record, err
 	}
-	errs := k.produce(ctx, name, plan, len(messages), build)
+	errs := k.produce(ctx, name, k.blueprintFor(to), len(messages), build)
 	for i, err := range errs {
 		if errors.Is(err, kerr.MessageTooLarge) && to.Kind != driver.ToTopic {
 			if record, err := build(i, math.MaxInt); err == nil && k.storeCompressed(ctx, record) == nil {
@@ -130,7 +138,7 @@ func (k *kafka) produce(ctx context.Context, name string, plan *blueprint, n int
 		records := make([]*kgo.Record, n)
 		for i := 0; i < n && err == nil; i++ {
 			if pending(errs[i]) {
-				records[i], err = build(i, t.maxBytes())
+				records[i], err = build(i, t.maxBytes)
 			}
 		}
 		if err != nil {
@@ -151,41 +159,67 @@ func (k *kafka) produce(ctx context.Context, name string, plan *blueprint, n int
 
 // isStale matches the failures of a write to a topic that is gone, was made anew, or may have a new limit.
 func isStale(err error) bool {
-	return isUnknownTopic(err) || errors.Is(err, kerr.InconsistentTopicID) || errors.Is(err, kerr.MessageTooLarge) ||
-		err != nil && err.Error() == "topic purged while buffered"
+	return err != nil && (isUnknownTopic(err) || errors.Is(err, kerr.InconsistentTopicID) || errors.Is(err, kerr.MessageTooLarge) ||
+		err.Error() == "topic purged while buffered")
+}
+
+var errUnconfirmed = errors.New("unconfirmed")
+
+// outcomes collects the confirms of one call's records, and wakes the caller once.
+type outcomes struct {
+	mu sync.Mutex
+	// errs is nil once the caller has stopped waiting.
+	errs    []error
+	waiting int
+	done    chan struct{}
+}
+
+func (o *outcomes) note(index int, err error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.errs == nil {
+		return
+	}
+	if o.errs[index], o.waiting = err, o.waiting-1; o.waiting == 0 {
+		close(o.done)
+	}
 }
 
 // store records the outcome of each record that is not nil.
 func (k *kafka) store(ctx context.Context, records []*kgo.Record, errs []error, t topic) {
-	type outcome struct {
-		index int
-		err   error
-	}
-	unconfirmed := errors.New("unconfirmed")
-	outcomes, waiting := make(chan outcome, len(records)), 0
+	o := &outcomes{errs: errs, done: make(chan struct{})}
 	// The client fails a whole batch when the context of its first record ends, and callers share batches.
 	shared := context.WithoutCancel(ctx)
 	for i, record := range records {
 		if record != nil {
-			errs[i], record.Context = unconfirmed, shared
-			waiting++
-			k.client.Produce(ctx, record, func(_ *kgo.Record, err error) { outcomes <- outcome{i, err} })
+			errs[i], record.Context = errUnconfirmed, shared
+			o.waiting++
 		}
 	}
-	for ; waiting > 0; waiting-- {
-		select {
-		case result := <-outcomes:
-			if errs[result.index] = k.orClosed(result.err); errors.Is(result.err, kerr.MessageTooLarge) {
-				errs[result.index] = fmt.Errorf("the record is about %d bytes; the topic's limit is %d: %w",
-					recordSize(records[result.index]), t.maxBytes(), result.err)
-			}
-		case <-ctx.Done():
-			for i := range errs {
-				if errors.Is(errs[i], unconfirmed) {
-					errs[i] = fmt.Errorf("no confirm from Kafka: %w", ctx.Err())
-				}
-			}
-			return
+	if o.waiting == 0 {
+		return
+	}
+	for i, record := range records {
+		if record != nil {
+			k.client.Produce(ctx, record, func(_ *kgo.Record, err error) { o.note(i, err) })
+		}
+	}
+	select {
+	case <-o.done:
+	case <-ctx.Done():
+		o.mu.Lock()
+		o.errs = nil
+		o.mu.Unlock()
+	}
+	for i, err := range errs {
+		switch {
+		case err == nil || records[i] == nil:
+		case errors.Is(err, errUnconfirmed):
+			errs[i] = fmt.Errorf("no confirm from Kafka: %w", ctx.Err())
+		case errors.Is(err, kerr.MessageTooLarge):
+			errs[i] = fmt.Errorf("the record is about %d bytes; the topic's limit is %d: %w", recordSize(records[i]), t.maxBytes, err)
+		default:
+			errs[i] = k.orClosed(err)
 		}
 	}
 }

@@ -39,9 +39,9 @@ type partition struct {
 	// lapsed ends once another member may have the partition.
 	lapsed context.Context //nolint:containedctx // It is the handover's lifetime.
 	lapse  context.CancelFunc
-	// holdsRetries is set for a retry topic.
-	holdsRetries bool
-	fetched      int64
+	// isSource is set for the subscription's own topic, and holdsRetries for a retry topic.
+	isSource, holdsRetries bool
+	fetched                int64
 	// suspects of the records before suspectBelow may have been running when the last owner died.
 	suspects     int
 	suspectBelow int64
@@ -61,6 +61,7 @@ type item struct {
 	partition   *partition
 	due         time.Time
 	redelivered bool
+	position    driver.Position
 	// tag is zero until its first delivery.
 	tag uint64
 }
@@ -117,8 +118,8 @@ func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
 				Message: fromRecord(next.record), Tag: next.tag, Redelivered: next.redelivered,
 				Revoked: next.partition.revoked, Lapsed: next.partition.lapsed,
 			}
-			if next.partition.topic == escape(s.sub.Topic) {
-				delivery.Position = &driver.Position{Partition: next.record.Partition, Offset: next.record.Offset}
+			if next.partition.isSource {
+				delivery.Position = &next.position
 			}
 			return delivery, nil
 		}
@@ -200,7 +201,7 @@ func (s *stream) setPaused(p *partition, paused bool) {
 func (s *stream) accept(p *partition, record *kgo.Record) {
 	p.finished.add(p.fetched, record.Offset) // compacted away, aborted or expired
 	p.fetched, p.changed = record.Offset+1, true
-	switch next := (&item{record: record, partition: p}); {
+	switch next := (&item{record: record, partition: p, position: driver.Position{Partition: p.index, Offset: record.Offset}}); {
 	case record.Attrs.IsControl():
 		p.finished.add(record.Offset, record.Offset+1)
 	case p.finished.has(record.Offset):

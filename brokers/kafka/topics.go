@@ -25,18 +25,22 @@ const (
 	lookupTimeout  = 20 * time.Second
 )
 
-func isForbidden(c rune) bool {
-	return (c < 'a' || c > 'z') && (c < 'A' || c > 'Z') && (c < '0' || c > '9') && c != '.' && c != '_' && c != '-'
-}
-
-// escape spells what a topic's name may not hold as _ and hex digits. It runs for every message.
-func escape(name string) string {
-	at := strings.IndexFunc(name, isForbidden)
-	if at < 0 {
-		return name
+var allowedInNames = func() (allowed [256]bool) {
+	for _, c := range []byte("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-") {
+		allowed[c] = true
 	}
-	_, size := utf8.DecodeRuneInString(name[at:])
-	return fmt.Sprintf("%s_%X%s", name[:at], name[at:at+size], escape(name[at+size:]))
+	return allowed
+}()
+
+// escape spells what a topic's name may not hold as _ and hex digits. It runs for every copy.
+func escape(name string) string {
+	for at := range len(name) {
+		if !allowedInNames[name[at]] {
+			_, size := utf8.DecodeRuneInString(name[at:])
+			return fmt.Sprintf("%s_%X%s", name[:at], name[at:at+size], escape(name[at+size:]))
+		}
+	}
+	return name
 }
 
 // groupID lets a route with a Group take over the consumer group of that name.
@@ -90,14 +94,21 @@ type topic struct {
 	allowed []kadm.ACLOperation
 	// settings is nil if this user may not read them.
 	settings map[string]string
+	maxBytes int
 }
 
-func (t topic) maxBytes() int {
-	limit, err := strconv.Atoi(t.settings["max.message.bytes"])
-	if err != nil {
-		limit = defaultRecordBytes
+// configure leaves a topic with Kafka's default limit if its settings could not be read.
+func (t *topic) configure(described kadm.ResourceConfig) {
+	if described.Err != nil {
+		return
 	}
-	return min(limit, maxRecordBytes)
+	t.settings = map[string]string{}
+	for _, setting := range described.Configs {
+		t.settings[setting.Key] = setting.MaybeValue()
+	}
+	if limit, err := strconv.Atoi(t.settings["max.message.bytes"]); err == nil {
+		t.maxBytes = min(limit, maxRecordBytes)
+	}
 }
 
 func (t topic) expires() bool {
@@ -121,8 +132,7 @@ func (k *kafka) knownTopic(name string) (topic, bool) {
 
 func (k *kafka) maxBatchBytes(name string) int32 {
 	const least = 512
-	t, _ := k.knownTopic(name)
-	return int32(max(least, t.maxBytes())) //nolint:gosec // It is at most maxRecordBytes.
+	return int32(max(least, k.limitOf(name, defaultRecordBytes))) //nolint:gosec // It is at most maxRecordBytes.
 }
 
 // metadata always asks the broker. Without the option, the client would answer from its cache.
@@ -154,17 +164,6 @@ func topicError(name string, err error) error {
 	}
 }
 
-func settingsOf(described kadm.ResourceConfig) map[string]string {
-	if described.Err != nil {
-		return nil
-	}
-	settings := map[string]string{}
-	for _, setting := range described.Configs {
-		settings[setting.Key] = setting.MaybeValue()
-	}
-	return settings
-}
-
 // describe asks the broker about a topic, and remembers the answer.
 func (k *kafka) describe(ctx context.Context, name string) (topic, error) {
 	details, err := k.metadata(ctx, name)
@@ -178,11 +177,12 @@ func (k *kafka) describe(ctx context.Context, name string) (topic, error) {
 	if detail.Err != nil {
 		return topic{}, topicError(name, detail.Err)
 	}
-	t := topic{id: detail.ID, partitions: int32(len(detail.Partitions)), allowed: detail.AuthorizedOperations} //nolint:gosec // Kafka counts them so.
+	t := topic{id: detail.ID, allowed: detail.AuthorizedOperations, maxBytes: defaultRecordBytes}
+	t.partitions = int32(len(detail.Partitions)) //nolint:gosec // Kafka counts them so.
 	if !t.forbids(kadm.OpDescribeConfigs) {
 		described, err := k.admin.DescribeTopicConfigs(ctx, name)
 		if err == nil && len(described) == 1 {
-			t.settings = settingsOf(described[0])
+			t.configure(described[0])
 		}
 	}
 	k.remember(name, &t)
@@ -196,7 +196,7 @@ func (k *kafka) remember(name string, t *topic) {
 		k.topics[name] = *t
 	}
 	k.mu.Unlock()
-	if known && (t == nil || t.id != old.id || t.maxBytes() != old.maxBytes()) { // The client would keep to what it first saw.
+	if known && (t == nil || t.id != old.id || t.maxBytes != old.maxBytes) { // The client would keep to what it first saw.
 		k.client.PurgeTopicsFromProducing(name)
 	}
 }
@@ -208,10 +208,10 @@ type blueprint struct {
 }
 
 // keeping is for topics whose records must last until they are handled.
-func keeping(partitions int32) *blueprint {
-	return &blueprint{partitions, map[string]string{
-		"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete", "max.message.bytes": strconv.Itoa(ownRecordBytes),
-	}}
+func keeping(partitions int32) *blueprint { return &blueprint{partitions, keepingEverything} }
+
+var keepingEverything = map[string]string{
+	"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete", "max.message.bytes": strconv.Itoa(ownRecordBytes),
 }
 
 // ensure describes a topic, and first creates it if it is missing and there is a blueprint. Callers share one lookup.

@@ -24,21 +24,45 @@ const (
 // delete a copy that kept an old one. With limit, it sheds its own headers to fit.
 func toRecord(topicName string, message *deadletter.Envelope, limit int) (*kgo.Record, error) {
 	record := &kgo.Record{Topic: topicName, Key: message.Key, Value: message.Payload, Headers: make([]kgo.RecordHeader, 0, len(message.Headers)+3)}
+	length := len(message.ID)
+	for _, header := range message.Headers {
+		text, _ := header.Value.(string)
+		length += len(text)
+	}
+	values := make([]byte, 0, length) // They share one allocation.
+	add := func(name, value string) {
+		start := len(values)
+		values = append(values, value...)
+		record.Headers = append(record.Headers, kgo.RecordHeader{Key: name, Value: values[start:len(values):len(values)]})
+	}
 	if message.ID != "" {
-		record.Headers = append(record.Headers, kgo.RecordHeader{Key: headerUUID, Value: []byte(message.ID)})
+		add(headerUUID, message.ID)
 	}
 	for _, header := range message.Headers {
-		var value []byte
-		if header.Value != nil {
-			value = []byte(header.Text())
+		if header.Value == nil {
+			record.Headers = append(record.Headers, kgo.RecordHeader{Key: header.Name})
+		} else {
+			add(header.Name, header.Text())
 		}
-		record.Headers = append(record.Headers, kgo.RecordHeader{Key: header.Name, Value: value})
 	}
 	return record, sidecar.Write(message, func(name string, value []byte) {
 		if recordSize(record)+len(name)+len(value)+headerOverhead <= limit {
 			record.Headers = append(record.Headers, kgo.RecordHeader{Key: name, Value: value})
 		}
 	})
+}
+
+// envelopeSize is the recordSize of what toRecord makes without a limit.
+func envelopeSize(message *deadletter.Envelope) (int, error) {
+	size := batchOverhead + len(message.Key) + len(message.Payload)
+	if message.ID != "" {
+		size += len(headerUUID) + len(message.ID) + headerOverhead
+	}
+	for _, header := range message.Headers {
+		size += len(header.Name) + len(header.Text()) + headerOverhead
+	}
+	err := sidecar.Write(message, func(name string, value []byte) { size += len(name) + len(value) + headerOverhead })
+	return size, err
 }
 
 func recordSize(record *kgo.Record) int {
@@ -52,7 +76,7 @@ func recordSize(record *kgo.Record) int {
 func fromRecord(record *kgo.Record) deadletter.Envelope {
 	message := deadletter.Envelope{Key: record.Key, Payload: record.Value}
 	var types, properties []byte
-	for _, header := range record.Headers {
+	for i, header := range record.Headers {
 		switch {
 		case header.Key == headerUUID && len(header.Value) > 0 && message.ID == "":
 			message.ID = string(header.Value)
@@ -61,10 +85,15 @@ func fromRecord(record *kgo.Record) deadletter.Envelope {
 		case header.Key == sidecar.Properties:
 			properties = header.Value
 		case header.Key == headerDue:
-		case header.Value == nil:
-			message.Headers = append(message.Headers, deadletter.Header{Name: header.Key})
 		default:
-			message.Headers = append(message.Headers, deadletter.Header{Name: header.Key, Value: string(header.Value)})
+			if message.Headers == nil {
+				message.Headers = make(deadletter.Headers, 0, len(record.Headers)-i)
+			}
+			read := deadletter.Header{Name: header.Key}
+			if header.Value != nil {
+				read.Value = string(header.Value)
+			}
+			message.Headers = append(message.Headers, read)
 		}
 	}
 	sidecar.Restore(&message, types, properties)

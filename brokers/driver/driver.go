@@ -70,6 +70,12 @@ type Stream interface {
 	Close() error
 }
 
+// TroubleReporter is a Stream that can go on while a part of its subscription cannot be read.
+type TroubleReporter interface {
+	// ReportTrouble names the function that is told of it, from any goroutine, now and then for as long as it lasts.
+	ReportTrouble(report func(error))
+}
+
 // Delivery is a message that the broker has lent to a stream.
 type Delivery struct {
 	Message deadletter.Envelope

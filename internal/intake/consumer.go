@@ -137,6 +137,9 @@ func (c *Consumer) connect(ctx context.Context) (warnings []string, err error) {
 		c.applied.Store(int64(c.size()))
 		c.current.Store(&stream)
 	}
+	if reporter, ok := stream.(driver.TroubleReporter); ok {
+		reporter.ReportTrouble(func(trouble error) { c.log.Warn("a part of the subscription cannot be read", "error", trouble) })
+	}
 	return warnings, err
 }
 

@@ -37,13 +37,14 @@ type kafka struct {
 }
 
 var (
-	_ driver.HeaderLimiter = (*kafka)(nil)
-	_ driver.WindowSharer  = (*kafka)(nil)
-	_ driver.Inspector     = (*kafka)(nil)
-	_ driver.Pauser        = (*kafka)(nil)
-	_ driver.Drainer       = (*kafka)(nil)
-	_ driver.Examiner      = (*kafka)(nil)
-	_ driver.Journal       = (*kafka)(nil)
+	_ driver.HeaderLimiter   = (*kafka)(nil)
+	_ driver.WindowSharer    = (*kafka)(nil)
+	_ driver.Inspector       = (*kafka)(nil)
+	_ driver.Pauser          = (*kafka)(nil)
+	_ driver.Drainer         = (*kafka)(nil)
+	_ driver.Examiner        = (*kafka)(nil)
+	_ driver.TroubleReporter = (*stream)(nil)
+	_ driver.Journal         = (*kafka)(nil)
 )
 
 // deliveryTimeout keeps what callers gave up on during an outage from being stored long after.

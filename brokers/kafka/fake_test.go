@@ -1,8 +1,9 @@
 package kafka_test
 
 import (
+	"errors"
+	"math"
 	"net"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
@@ -87,8 +89,37 @@ func TestRefusedLetterIsHeld(t *testing.T) {
 	rig.Equal(t, "reason", rig.OnlyLetter(t, broker, "orders.dlq").Reason, deadletter.Permanent)
 }
 
+// endEpochsAt says where the log of an earlier leader ended. By itself kfake says that
+// it does not know, unless a later leader has written, and a client then reads records again.
+func endEpochsAt(cluster *kfake.Cluster, offset int64) {
+	cluster.ControlKey(int16(kmsg.OffsetForLeaderEpoch), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		response := request.ResponseKind().(*kmsg.OffsetForLeaderEpochResponse)
+		for _, topic := range request.(*kmsg.OffsetForLeaderEpochRequest).Topics {
+			answer := kmsg.OffsetForLeaderEpochResponseTopic{Topic: topic.Topic}
+			for _, p := range topic.Partitions {
+				answer.Partitions = append(answer.Partitions, kmsg.OffsetForLeaderEpochResponseTopicPartition{Partition: p.Partition, LeaderEpoch: p.LeaderEpoch, EndOffset: offset})
+			}
+			response.Topics = append(response.Topics, answer)
+		}
+		return response, nil, true
+	})
+}
+
+func TestLogThatWasCutBackIsReadAgain(t *testing.T) {
+	cluster, broker := fakeCluster(t)
+	endEpochsAt(cluster, 0)
+	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
+	rig.Publish(t, broker, "orders", "m")
+	s.AwaitHandled(1)
+	cluster.ShufflePartitionLeaders()
+	s.AwaitLog("lost records", 1)
+	rig.Equal(t, "handled", s.AwaitHandled(2).Handled[:2], []string{"m", "m"})
+}
+
 func TestLeadersMoveAndCommitsFail(t *testing.T) {
 	cluster, broker := fakeCluster(t)
+	endEpochsAt(cluster, math.MaxInt64)
 	s := rig.Start(t, broker, router.Route{Topic: "orders", Retry: rig.Quick}, failUntilReplayed)
 	var commits atomic.Int32
 	cluster.ControlKey(int16(kmsg.OffsetCommit), func(kmsg.Request) (kmsg.Response, error, bool) {
@@ -100,16 +131,13 @@ func TestLeadersMoveAndCommitsFail(t *testing.T) {
 		cluster.ShufflePartitionLeaders()
 	}
 	s.AwaitParked(5)
-	var stats brokers.Stats // A failed commit may repeat a message, and so its letter.
-	rig.Poll(t, "everything to be committed", func() bool {
-		var err error
-		stats, err = broker.Stats(t.Context(), brokers.Subscription{Topic: "orders"})
-		rig.Must(t, err)
-		return stats.Ready+stats.Waiting == 0
-	})
-	rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, stats.Parked)
-	s.Await("every message to be handled", func(r rig.Record) bool { return slices.Equal(slices.Compact(r.HandledIDs()), rig.IDs("m", 5)) })
+	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{Parked: 5})
+	rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 5)
+	s.AwaitHandled(5)
 	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{})
+	record := s.Stop()
+	rig.Equal(t, "handled", record.HandledIDs(), rig.IDs("m", 5))
+	rig.Equal(t, "calls", len(record.Calls), 5*(rig.Quick.MaxAttempts+1))
 }
 
 func TestAPartitionWithoutALeaderStopsNoOther(t *testing.T) {
@@ -147,4 +175,28 @@ func TestExaminerChecksReplicas(t *testing.T) {
 	}
 	rig.Equal(t, "fixes", findingsOn(t, broker, ""),
 		map[string]string{"alone.dlq replication": "min.insync.replicas=2", "lax.dlq min-insync-replicas": "min.insync.replicas=2"})
+}
+
+func TestUnreadablePartitionIsReportedAndStopsNoOther(t *testing.T) {
+	cluster, broker := fakeCluster(t)
+	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders.dlq"}))
+	client, err := kgo.NewClient(kgo.SeedBrokers(cluster.ListenAddrs()...), kgo.RecordPartitioner(kgo.ManualPartitioner()))
+	rig.Must(t, err)
+	defer client.Close()
+	rig.Must(t, client.ProduceSync(t.Context(), &kgo.Record{Topic: "orders.dlq", Partition: 0}, &kgo.Record{Topic: "orders.dlq", Partition: 1}).FirstErr())
+	fault := cluster.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Fetch}, Topic: "orders.dlq", Partitions: []int32{1}, Err: kerr.UnsupportedCompressionType, Count: -1})
+
+	seen := 0
+	err = broker.Driver().Scan(t.Context(), "orders.dlq", driver.Browse, func(page []deadletter.Envelope) ([]int, error) {
+		seen += len(page)
+		return nil, nil
+	})
+	rig.ErrorHas(t, err, "partition 1", "UNSUPPORTED_COMPRESSION_TYPE")
+	rig.Equal(t, "letters seen, and whether the scan was incomplete", []any{seen, errors.Is(err, driver.ErrIncomplete)}, []any{1, true})
+
+	s := rig.Start(t, broker, router.Route{Topic: "orders.dlq"}, rig.Succeed)
+	s.AwaitLog("UNSUPPORTED_COMPRESSION_TYPE", 1)
+	s.AwaitHandled(1)
+	fault.Remove()
+	rig.Equal(t, "it reconnected", strings.Contains(s.AwaitHandled(2).Log, "reconnect"), false)
 }

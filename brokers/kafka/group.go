@@ -326,47 +326,6 @@ func isFatal(err error) bool {
 	}, func(fatal error) bool { return errors.Is(err, fatal) })
 }
 
-func (s *stream) fetch() {
-	for s.live.Err() == nil {
-		s.mu.Lock()
-		full := s.isFull()
-		s.mu.Unlock()
-		if full {
-			select {
-			case <-s.drained:
-			case <-s.live.Done():
-			}
-			continue
-		}
-		fetches := s.client.PollFetches(s.live)
-		fetches.EachError(func(name string, _ int32, err error) {
-			if _, isGroups := errors.AsType[*kgo.ErrGroupSession](err); isGroups && (isFatal(err) || s.failedJoins.Add(1) >= joinFailures) {
-				s.end(fmt.Errorf("cannot join group %q: %w", groupID(s.sub), err))
-			} else if isFatal(err) || errors.Is(err, kgo.ErrClientClosed) {
-				s.end(s.kafka.orClosed(fmt.Errorf("cannot read topic %q: %w", name, err)))
-			}
-		})
-		fetches.EachPartition(s.acceptAll)
-		s.client.AllowRebalance()
-		wake.Up(s.arrived)
-	}
-}
-
-func (s *stream) acceptAll(fetched kgo.FetchTopicPartition) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	p := s.partitions[partitionID{fetched.Topic, fetched.Partition}]
-	if p == nil || p.revoked.Err() != nil {
-		return
-	}
-	for _, record := range fetched.Records {
-		if record.Offset < p.fetched { // The log was cut back, so its offsets now mean other records.
-			p = s.own(p.partitionID, parseProgress(record.Offset, ""))
-		}
-		s.accept(p, record)
-	}
-}
-
 // watch ends the stream when Kafka is out of reach or a topic was deleted, both of which the client would sit out.
 func (s *stream) watch(ids map[string]kadm.TopicID) {
 	check, trim := time.NewTicker(watchInterval), time.NewTicker(trimInterval)

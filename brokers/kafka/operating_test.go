@@ -139,3 +139,26 @@ func TestScanSaysWhatAnOpenTransactionHides(t *testing.T) {
 	rig.Must(t, err)
 	rig.Equal(t, "letters", seen, 2)
 }
+
+func TestLockOutlastsAScanUntilItIsWanted(t *testing.T) {
+	cluster, plain, route := setUp(t)
+	dlq := route.Topic + ".dlq"
+	plain.Create(dlq, 1)
+	plain.Send(&kgo.Record{Topic: dlq})
+	holder := func(broker *brokers.Broker) (member string) {
+		t.Helper()
+		rig.Must(t, broker.Driver().Scan(t.Context(), dlq, driver.Take, func([]deadletter.Envelope) ([]int, error) {
+			groups, err := plain.Admin.DescribeGroups(t.Context(), dlq+".removed")
+			members := groups[dlq+".removed"].Members
+			rig.Equal(t, "members", len(members), 1)
+			member = members[0].MemberID
+			return nil, err
+		}))
+		return member
+	}
+	first, second := cluster.Open(t), cluster.Open(t)
+	original := holder(first)
+	rig.Equal(t, "the next scan's member", holder(first), original)
+	rig.Equal(t, "the other operator has the same member", holder(second) == original, false)
+	rig.Equal(t, "the first operator has its old member", holder(first) == original, false)
+}

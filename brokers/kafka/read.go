@@ -1,9 +1,11 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -19,7 +21,7 @@ const endless = 1<<63 - 1
 
 // read passes the messages within the given offsets to visit, topic by topic, outside any group.
 func (k *kafka) read(ctx context.Context, wanted map[partitionID]span, visit func(topic string, records []*kgo.Record) error) error {
-	from, left, follows := map[string]map[int32]kgo.Offset{}, map[partitionID]int64{}, false
+	from, left, follows := map[string]map[int32]kgo.Offset{}, map[partitionID]span{}, false
 	for id, offsets := range wanted {
 		if offsets.start >= offsets.end {
 			continue
@@ -27,7 +29,7 @@ func (k *kafka) read(ctx context.Context, wanted map[partitionID]span, visit fun
 		if from[id.topic] == nil {
 			from[id.topic] = map[int32]kgo.Offset{}
 		}
-		from[id.topic][id.index], left[id], follows = kgo.NewOffset().At(offsets.start), offsets.end, offsets.end == endless
+		from[id.topic][id.index], left[id], follows = kgo.NewOffset().At(offsets.start), offsets, offsets.end == endless
 	}
 	if len(from) == 0 {
 		return nil
@@ -41,6 +43,11 @@ func (k *kafka) read(ctx context.Context, wanted map[partitionID]span, visit fun
 	defer client.Close()
 	defer hangUp() // first, so that closing waits for nothing
 
+	leave := func(id partitionID) {
+		delete(left, id)
+		client.PauseFetchPartitions(map[string][]int32{id.topic: {id.index}})
+	}
+	var incomplete error
 	for progressAt := time.Now(); len(left) > 0; {
 		fetches, err := k.poll(ctx, client)
 		if err != nil {
@@ -49,15 +56,23 @@ func (k *kafka) read(ctx context.Context, wanted map[partitionID]span, visit fun
 		byTopic := map[string][]*kgo.Record{}
 		fetches.EachPartition(func(fetched kgo.FetchTopicPartition) {
 			id := partitionID{fetched.Topic, fetched.Partition}
-			end, records := left[id], byTopic[id.topic]
+			rest, unread := left[id]
+			records := slices.Grow(byTopic[id.topic], len(fetched.Records))
 			for _, record := range fetched.Records {
-				if record.Offset < end && !record.Attrs.IsControl() {
+				// After a change of leader the client may go back, and nothing must be visited twice.
+				if record.Offset >= rest.start && record.Offset < rest.end && !record.Attrs.IsControl() {
 					records = append(records, record)
 				}
+				rest.start = max(rest.start, record.Offset+1)
 			}
-			if byTopic[id.topic] = records; len(fetched.Records) > 0 && fetched.Records[len(fetched.Records)-1].Offset+1 >= end {
-				delete(left, id)
-				client.PauseFetchPartitions(map[string][]int32{id.topic: {id.index}})
+			if byTopic[id.topic] = records; rest.start < rest.end {
+				left[id] = rest
+			} else if unread {
+				leave(id)
+			}
+			if _, unread := left[id]; (unread || id.index < 0) && fetched.Err != nil && isLasting(fetched.Err) {
+				incomplete = fmt.Errorf("%w: %w", driver.ErrIncomplete, id.blame(fetched.Err))
+				leave(id)
 			}
 		})
 		for name, records := range byTopic {
@@ -68,16 +83,19 @@ func (k *kafka) read(ctx context.Context, wanted map[partitionID]span, visit fun
 				return err
 			}
 		}
+		if follows && incomplete != nil {
+			break
+		}
 		if fetches.NumRecords() > 0 {
 			progressAt = time.Now()
 		} else if !follows && time.Since(progressAt) > readPatience {
 			for id := range left {
-				return fmt.Errorf("%w: partition %d of topic %q gave no records for %v; it may lack a leader, or have an open transaction",
-					driver.ErrIncomplete, id.index, id.topic, readPatience)
+				silence := fmt.Errorf("no records for %v; it may lack a leader, or have an open transaction", readPatience)
+				return cmp.Or(incomplete, fmt.Errorf("%w: %w", driver.ErrIncomplete, id.blame(silence)))
 			}
 		}
 	}
-	return nil
+	return incomplete
 }
 
 // poll returns within a second, with or without records.

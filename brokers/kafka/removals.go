@@ -4,10 +4,13 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
 )
 
 // Kafka cannot delete one record, so a topic beside the parking topic says which of its records are gone.
@@ -70,9 +73,17 @@ func (k *kafka) survey(ctx context.Context, name string) (s survey, err error) {
 	}
 	s = survey{name: name, id: details[name].ID.String()}
 	if s.removals, err = k.removals.of(ctx, k, removalsTopic(name)); err != nil {
-		return s, fmt.Errorf("cannot tell which letters were replayed: %w", err)
+		return s, fmt.Errorf("cannot tell which letters were replayed: %w", notPartial(err))
 	}
 	return s, nil
+}
+
+// notPartial keeps a scan that has visited nothing from passing for one that visited what it could.
+func notPartial(err error) error {
+	if errors.Is(err, driver.ErrIncomplete) {
+		return errors.New(err.Error())
+	}
+	return err
 }
 
 func (k *kafka) countLetters(ctx context.Context, name string) (int, error) {

@@ -3,6 +3,7 @@ package kafka
 import (
 	"container/heap"
 	"context"
+	"fmt"
 	"slices"
 	"sort"
 	"sync"
@@ -28,6 +29,13 @@ const (
 type partitionID struct {
 	topic string
 	index int32
+}
+
+func (id partitionID) blame(err error) error {
+	if id.index < 0 { // The client blames no one partition.
+		return err
+	}
+	return fmt.Errorf("partition %d of topic %q: %w", id.index, id.topic, err)
 }
 
 // partition is one that the stream owns, or did until revoked ended.
@@ -82,7 +90,7 @@ func (h *dueHeap) Pop() any {
 	return popped
 }
 
-// stream is a member of a consumer group. This file has its deliveries, and group.go its dealings with Kafka.
+// stream is a member of a consumer group. This file has its deliveries, and group.go and fetch.go its dealings with Kafka.
 type stream struct {
 	kafka  *kafka
 	sub    driver.Subscription
@@ -98,6 +106,7 @@ type stream struct {
 	// committing keeps commits in the order of their snapshots.
 	committing  sync.Mutex
 	failedJoins atomic.Int32
+	report      atomic.Pointer[func(error)]
 
 	mu         sync.Mutex
 	partitions map[partitionID]*partition

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"net"
 	"slices"
 	"syscall"
@@ -66,6 +67,18 @@ var builtInRules = []Rule{
 	{"nack", deadletter.ClassTransient, is(errNacked)},
 }
 
+func withBuiltIn(rules []Rule) iter.Seq[Rule] {
+	return func(yield func(Rule) bool) {
+		for _, list := range [...][]Rule{rules, builtInRules} {
+			for _, rule := range list {
+				if !yield(rule) {
+					return
+				}
+			}
+		}
+	}
+}
+
 func isTimeout(err error) bool {
 	netErr, ok := errors.AsType[net.Error](err)
 	return ok && netErr.Timeout() || errors.Is(err, context.DeadlineExceeded)
@@ -87,7 +100,7 @@ func validateRules(rules []Rule) error {
 // outermost mark, the given rules in order, the built-in rules. Anything else
 // is transient. A joined error is permanent only if all its parts are.
 func Classify(err error, rules ...Rule) Verdict {
-	verdict, _ := classify(err, slices.Concat(rules, builtInRules))
+	verdict, _ := classify(err, rules)
 	return verdict
 }
 
@@ -104,7 +117,7 @@ func classify(err error, rules []Rule) (verdict Verdict, marked bool) {
 			}
 		}
 	}
-	for _, rule := range rules {
+	for rule := range withBuiltIn(rules) {
 		if rule.Match(err) {
 			return Verdict{Class: rule.Class, Rule: rule.Name}, false
 		}
@@ -124,7 +137,7 @@ func classifyJoined(whole error, parts []error, rules []Rule) (verdict Verdict, 
 	if marked {
 		return verdict, true
 	}
-	for _, rule := range rules {
+	for rule := range withBuiltIn(rules) {
 		// A rule that matches no part has matched a wrapper, which speaks for them all.
 		if rule.Match(whole) && !slices.ContainsFunc(parts, rule.Match) {
 			return Verdict{Class: rule.Class, Rule: rule.Name}, false

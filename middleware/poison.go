@@ -3,6 +3,8 @@ package middleware
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -73,7 +75,7 @@ func (p *parker) handleFailure(ctx context.Context, msg *message.Message, err er
 		j.fail(err, nil)
 	}
 	letter := &j.letter
-	letter.ID = fmt.Sprintf("%016x", rand.Uint64()) //nolint:gosec // An id is no secret.
+	letter.ID = hex.EncodeToString(binary.BigEndian.AppendUint64(nil, rand.Uint64())) //nolint:gosec // An id is no secret.
 	letter.RetryAt, letter.History[0].RetryAt = time.Time{}, time.Time{}
 	if letter.Error.Class == deadletter.ClassPermanent {
 		letter.Reason = deadletter.Permanent

@@ -18,7 +18,6 @@ import (
 
 const (
 	maxUnconfirmed = 1024
-	laneQueue      = 64
 	// laneIdleTime keeps a process that publishes to ever new topics from running out of channels.
 	laneIdleTime = time.Minute
 )
@@ -75,7 +74,7 @@ func (r *rabbit) lane(exchange string) *lane {
 	defer r.mu.Unlock()
 	l := r.lanes[exchange]
 	if l == nil {
-		l = &lane{exchange: exchange, queue: make(chan *publication, laneQueue), ended: make(chan struct{})}
+		l = &lane{exchange: exchange, queue: make(chan *publication, maxUnconfirmed), ended: make(chan struct{})}
 		r.lanes[exchange] = l
 		go func() {
 			if l.err = l.run(r.open, r.publishing); r.open.Err() != nil {
@@ -105,7 +104,7 @@ var errUnconfirmed = errors.New("unconfirmed")
 
 func (l *lane) publish(ctx context.Context, key string, batch *outgoing, match func(error) bool) {
 	outcomes := make(chan outcome, len(batch.messages))
-	var publications []publication
+	publications := make([]publication, 0, len(batch.messages))
 	for i, err := range batch.errs {
 		if match(err) {
 			batch.errs[i] = errUnconfirmed
@@ -118,7 +117,7 @@ func (l *lane) publish(ctx context.Context, key string, batch *outgoing, match f
 		}
 	}
 	var failure error
-	for queued, settled := 0, 0; settled < len(publications) && failure == nil; {
+	for queued, settled := l.offer(publications), 0; settled < len(publications) && failure == nil; {
 		queue, next := l.queue, &publications[min(queued, len(publications)-1)]
 		if queued == len(publications) {
 			queue = nil
@@ -128,7 +127,7 @@ func (l *lane) publish(ctx context.Context, key string, batch *outgoing, match f
 			queued++
 		case result := <-outcomes:
 			batch.errs[result.index] = result.err
-			settled++
+			settled += 1 + batch.record(outcomes)
 		case <-l.ended:
 			failure = l.err
 		case <-ctx.Done():
@@ -138,11 +137,20 @@ func (l *lane) publish(ctx context.Context, key string, batch *outgoing, match f
 	if failure == nil {
 		return
 	}
-	for len(outcomes) > 0 {
-		result := <-outcomes
-		batch.errs[result.index] = result.err
-	}
+	batch.record(outcomes)
 	batch.replace(func(err error) bool { return errors.Is(err, errUnconfirmed) }, failure)
+}
+
+// offer queues as many as there is room for, which is far cheaper than waiting for several things at once.
+func (l *lane) offer(publications []publication) (queued int) {
+	for i := range publications {
+		select {
+		case l.queue <- &publications[i]:
+		default:
+			return i
+		}
+	}
+	return len(publications)
 }
 
 // run publishes until the channel closes, and says why it did.
@@ -177,28 +185,34 @@ func (l *lane) write(channel *amqp.Channel, unconfirmed chan<- *publication, clo
 	idle, active := time.NewTicker(laneIdleTime), false
 	defer idle.Stop()
 	for {
-		select {
-		case p := <-l.queue:
-			if active = true; p.ctx.Err() != nil {
+		var p *publication
+		if len(l.queue) > 0 {
+			p = <-l.queue
+		} else {
+			select {
+			case p = <-l.queue:
+			case reason := <-closed:
+				return closeReason(reason)
+			case <-idle.C:
+				if !active {
+					return errLaneIdle
+				}
+				active = false
 				continue
 			}
-			l.started.Add(1)
-			var err error
-			if p.confirm, err = channel.PublishWithDeferredConfirm(l.exchange, p.key, true, false, *p.message); err != nil {
-				if channel.IsClosed() {
-					return closeReason(<-closed)
-				}
-				return fmt.Errorf("lost the connection to RabbitMQ: %w", err)
-			}
-			unconfirmed <- p
-		case reason := <-closed:
-			return closeReason(reason)
-		case <-idle.C:
-			if !active {
-				return errLaneIdle
-			}
-			active = false
 		}
+		if active = true; p.ctx.Err() != nil {
+			continue
+		}
+		l.started.Add(1)
+		var err error
+		if p.confirm, err = channel.PublishWithDeferredConfirm(l.exchange, p.key, true, false, *p.message); err != nil {
+			if channel.IsClosed() {
+				return closeReason(<-closed)
+			}
+			return fmt.Errorf("lost the connection to RabbitMQ: %w", err)
+		}
+		unconfirmed <- p
 	}
 }
 

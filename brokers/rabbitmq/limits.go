@@ -39,6 +39,7 @@ func (r *rabbit) maxHeaderBytes() int {
 func (r *rabbit) HeaderRoom(to driver.Destination, message *deadletter.Envelope) int {
 	publishing := toCopy(message, math.MaxInt, copyOptions{persist: true, toBack: true})
 	room := r.maxHeaderBytes() - headerFrameSize(&publishing) - readerReserve
+	recycle(publishing.Headers)
 	if to.Kind == driver.ToParking {
 		return room
 	}

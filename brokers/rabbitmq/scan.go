@@ -83,18 +83,43 @@ func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 	defer finish() //nolint:errcheck // It has already run, unless the visitor panics.
 	remaining, err := s.prepare(ctx)
 	s.kept = remaining
-	for size := firstPage; err == nil && remaining > 0; {
-		var page []amqp.Delivery
-		if page, err = s.take(min(size, remaining)); len(page) == 0 {
-			break
-		}
-		remaining, size = remaining-len(page), nextPageSize(page)
-		err = cmp.Or(err, s.visitPage(grace, page, mode, visit), ctx.Err())
+	if err == nil {
+		remaining, err = s.visitPages(ctx, grace, remaining, mode, visit)
 	}
 	if err == nil && remaining > 0 {
 		err = fmt.Errorf("%w: %d left %q while it was read, to another reader or by its TTL", driver.ErrIncomplete, remaining, queue)
 	}
 	return cmp.Or(finish(), err, s.unseen)
+}
+
+// visitPages returns how many it has not seen. Once a visitor has wanted a few pages,
+// the next one is taken while it works.
+func (s *scan) visitPages(ctx, grace context.Context, remaining int, mode driver.ScanMode, visit driver.Visitor) (_ int, err error) {
+	const pagesOnDemand = 2
+	var ahead sync.WaitGroup
+	defer ahead.Wait()
+	var next []amqp.Delivery
+	var nextErr error
+	for size, visited, taken := firstPage, 0, false; err == nil && remaining > 0; visited++ {
+		if !taken {
+			next, nextErr = s.take(min(size, remaining))
+		}
+		page, takeErr := next, nextErr
+		if len(page) == 0 {
+			return remaining, takeErr
+		}
+		next, remaining, size = nil, remaining-len(page), nextPageSize(page)
+		if taken = takeErr == nil && remaining > 0 && visited >= pagesOnDemand; taken {
+			ahead.Go(func() { next, nextErr = s.take(min(size, remaining)) })
+		}
+		visitErr := s.visitPage(grace, page, mode, visit)
+		ahead.Wait()
+		err = cmp.Or(takeErr, visitErr, ctx.Err())
+	}
+	if len(next) > 0 { // Nobody wants it, but taking it has worn it as much.
+		err = cmp.Or(s.visitPage(grace, next, driver.Browse, func([]deadletter.Envelope) ([]int, error) { return nil, nil }), err)
+	}
+	return remaining, err
 }
 
 func nextPageSize(page []amqp.Delivery) int {

@@ -112,6 +112,25 @@ func TestListingNeverUsesUpADeliveryLimit(t *testing.T) {
 	}
 }
 
+func TestAPageThatWasTakenAheadAndNotWantedIsNotWornOut(t *testing.T) {
+	const letters, wanted = 2600, 200 // The last one that is wanted is on the third page.
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		owner, broker := host.Dial(t), host.Open(t)
+		owner.Queue("dead", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(1)})
+		rig.Publish(t, broker, "dead", rig.IDs("m", letters)...)
+		for range 2 {
+			seen := 0
+			for _, err := range triage.Scan(t.Context(), broker, "dead", triage.Filter{}) {
+				if rig.Must(t, err); seen == wanted {
+					break
+				}
+				seen++
+			}
+		}
+		rig.Equal(t, "letters", len(rig.Letters(t, broker, "dead")), letters)
+	})
+}
+
 func TestReaderWhoCannotPutLettersBackIsRefused(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
 		owner := host.Dial(t)

@@ -42,6 +42,24 @@ func (o *outgoing) replace(match func(error) bool, err error) {
 	}
 }
 
+// record takes the outcomes that have come, and counts them.
+func (o *outgoing) record(outcomes <-chan outcome) (n int) {
+	for ; len(outcomes) > 0; n++ {
+		result := <-outcomes
+		o.errs[result.index] = result.err
+	}
+	return n
+}
+
+// finish is result for a batch that is not used again.
+func (o *outgoing) finish() []error {
+	errs := o.result()
+	for i := 0; errs == nil && i < len(o.messages); i++ { // After a failure, a lane may still hold them.
+		recycle(o.messages[i].Headers)
+	}
+	return errs
+}
+
 func (o *outgoing) result() []error {
 	if o.has(func(err error) bool { return err != nil }) {
 		return o.errs
@@ -60,7 +78,7 @@ func (r *rabbit) Send(ctx context.Context, to driver.Destination, messages []dea
 		}
 		batch := r.copies(ctx, sub.DeadLetterQueue, messages)
 		r.park(ctx, sub, batch)
-		return batch.result()
+		return batch.finish()
 	}
 	if err := driver.CheckName(sub.Queue); err != nil { // It may come from a forged header.
 		return driver.FailAll(len(messages), fmt.Errorf("the queue's name %w", err))
@@ -71,7 +89,7 @@ func (r *rabbit) Send(ctx context.Context, to driver.Destination, messages []dea
 	} else {
 		r.enqueue(ctx, sub.Queue, batch)
 	}
-	return batch.result()
+	return batch.finish()
 }
 
 // copies prepares messages that were received before for a queue.
@@ -100,7 +118,9 @@ func (r *rabbit) park(ctx context.Context, sub driver.Subscription, batch *outgo
 		}
 		r.publish(ctx, hub(sub.Queue), sub.DeadLetterQueue, batch, isMissing)
 	}
-	batch.replace(isMissing, fmt.Errorf("%w: %q, bound to %q", driver.ErrQueueNotFound, sub.DeadLetterQueue, hub(sub.Queue)))
+	if batch.has(isMissing) {
+		batch.replace(isMissing, fmt.Errorf("%w: %q, bound to %q", driver.ErrQueueNotFound, sub.DeadLetterQueue, hub(sub.Queue)))
+	}
 }
 
 func (r *rabbit) delay(ctx context.Context, sub driver.Subscription, delay time.Duration, batch *outgoing) {
@@ -173,7 +193,7 @@ func (r *rabbit) sendToTopic(ctx context.Context, topic string, messages []deadl
 		r.publishToExchangeOrQueue(ctx, topic, batch)
 	}
 	batch.replace(isMissing, driver.ErrNoSubscription)
-	return batch.result()
+	return batch.finish()
 }
 
 // publishToExchangeOrQueue also reaches a stock subscriber in queue configuration, which has no exchange.

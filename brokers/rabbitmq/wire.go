@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
@@ -35,8 +36,20 @@ const (
 	headerAcquiredCount = "x-acquired-count"
 )
 
+// spareTables holds empty ones. A letter's table is a tenth of all that parking it allocates.
+var spareTables = sync.Pool{New: func() any { return amqp.Table{} }}
+
+// recycle takes the table of a publishing that nothing reads any more.
+func recycle(table amqp.Table) {
+	const largest = 64 // A cleared map keeps its size, and is that slow to range over.
+	if len(table) <= largest {
+		clear(table)
+		spareTables.Put(table)
+	}
+}
+
 func toPublishing(message *deadletter.Envelope) amqp.Publishing {
-	headers := toTable(message.Headers, 3)
+	headers := fillTable(spareTables.Get().(amqp.Table), message.Headers)
 	if message.ID != "" {
 		headers[headerUUID] = message.ID
 	}
@@ -156,6 +169,9 @@ func fromDelivery(d *amqp.Delivery, restoreOriginal bool) deadletter.Envelope {
 				restore(&message, name, text)
 			}
 		case name != headerDeliveryCount && name != headerAcquiredCount:
+			if message.Headers == nil {
+				message.Headers = make(deadletter.Headers, 0, len(d.Headers))
+			}
 			message.Headers = append(message.Headers, deadletter.Header{Name: name, Value: fromField(value)})
 		}
 	}
@@ -187,8 +203,7 @@ func restore(message *deadletter.Envelope, header, value string) {
 	}
 }
 
-func toTable(headers deadletter.Headers, spare int) amqp.Table {
-	table := make(amqp.Table, len(headers)+spare)
+func fillTable(table amqp.Table, headers deadletter.Headers) amqp.Table {
 	for _, header := range headers {
 		table[header.Name] = toField(header.Value)
 	}
@@ -202,7 +217,7 @@ func toField(value any) any {
 	case deadletter.Decimal:
 		return amqp.Decimal(value)
 	case deadletter.Headers:
-		return toTable(value, 0)
+		return fillTable(make(amqp.Table, len(value)), value)
 	case []any:
 		return mapItems(value, toField)
 	}

@@ -1,10 +1,8 @@
 package kafka
 
 import (
-	"crypto/tls"
 	"errors"
 	"fmt"
-	"net"
 	"net/url"
 	"strconv"
 	"strings"
@@ -13,39 +11,25 @@ import (
 	"github.com/twmb/franz-go/pkg/sasl/plain"
 	"github.com/twmb/franz-go/pkg/sasl/scram"
 
+	"github.com/tailrace-go/tailrace/internal/hostlist"
 	"github.com/tailrace-go/tailrace/internal/tlsfiles"
 )
 
 // ParseURL reads kafka://[user:password@]host:port[,host:port…][?options].
 // docs/kafka.md lists the options. Its errors hold no password.
 func ParseURL(rawURL string) (config Config, err error) {
-	malformed := errors.New("the Kafka URL must look like kafka://user:password@host:9092,host:9092; " +
-		"percent-encode any of / ? # % @ and space in the user name or password")
-	rest, hasScheme := strings.CutPrefix(rawURL, "kafka://")
-	authority, rawQuery, _ := strings.Cut(rest, "?")
-	at := strings.LastIndex(authority, "@")
-	// A list of hosts is no URL, so they are taken out first.
-	parsed, err := url.Parse("kafka://" + authority[:at+1] + "host")
-	options, queryErr := url.ParseQuery(rawQuery)
-	if !hasScheme || err != nil || queryErr != nil || parsed.Host != "host" || strings.Contains(rawQuery, "@") {
-		return config, malformed
+	address, wellFormed := hostlist.Parse(rawURL, "kafka", "9092")
+	if !wellFormed {
+		return config, errors.New("the Kafka URL must look like kafka://user:password@host:9092,host:9092; " + hostlist.Advice)
 	}
-	for seed := range strings.SplitSeq(strings.TrimSuffix(authority[at+1:], "/"), ",") {
-		if seed = strings.TrimSpace(seed); !strings.Contains(seed, ":") {
-			seed += ":9092"
-		}
-		host, port, err := net.SplitHostPort(seed)
-		if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil || host == "" || strings.ContainsAny(host, "/ ") {
-			return config, malformed
-		}
-		config.Seeds = append(config.Seeds, seed)
-	}
+	options := address.Options
+	config.Seeds = address.Hosts
 	for name := range options {
 		if err := config.setOption(name, options); err != nil {
 			return config, fmt.Errorf("the Kafka URL's option %q: %w", name, err)
 		}
 	}
-	return config, config.setSASL(parsed.User, options.Get("sasl"))
+	return config, config.setSASL(address.User, options.Get("sasl"))
 }
 
 func (c *Config) setOption(name string, options url.Values) (err error) {
@@ -62,7 +46,7 @@ func (c *Config) setOption(name string, options url.Values) (err error) {
 		c.Start, err = parseStart(value)
 	case "sasl":
 	case "tls", "cacertfile", "certfile", "keyfile":
-		c.TLS, err = parseTLS(options)
+		c.TLS, err = tlsfiles.FromOptions(options)
 	default:
 		err = errors.New("it is unknown")
 	}
@@ -82,17 +66,6 @@ func parseStart(value string) (time.Time, error) {
 		return start, errors.New("it must be earliest, end, or an RFC 3339 time")
 	}
 	return start, nil
-}
-
-func parseTLS(options url.Values) (*tls.Config, error) {
-	hasFiles := tlsfiles.Named(options)
-	if enabled, err := strconv.ParseBool(options.Get("tls")); options.Has("tls") && (err != nil || !enabled && hasFiles) {
-		return nil, errors.New("tls must be true or false, and true if there are certificate files")
-	} else if !enabled && !hasFiles {
-		return nil, nil //nolint:nilnil // That is how TLS is off.
-	}
-	config := &tls.Config{MinVersion: tls.VersionTLS12}
-	return config, tlsfiles.Load(config, options)
 }
 
 func (c *Config) setSASL(user *url.Userinfo, mechanism string) error {

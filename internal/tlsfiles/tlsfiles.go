@@ -4,9 +4,11 @@ package tlsfiles
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"net/url"
 	"os"
+	"strconv"
 )
 
 // Named reports whether a URL has any of the options cacertfile, certfile and keyfile.
@@ -33,4 +35,16 @@ func Load(config *tls.Config, options url.Values) error {
 		config.Certificates = []tls.Certificate{certificate}
 	}
 	return nil
+}
+
+// FromOptions is for a URL whose option tls, or any certificate file, turns TLS on. It returns nil if that is off.
+func FromOptions(options url.Values) (*tls.Config, error) {
+	hasFiles := Named(options)
+	if enabled, err := strconv.ParseBool(options.Get("tls")); options.Has("tls") && (err != nil || !enabled && hasFiles) {
+		return nil, errors.New("tls must be true or false, and true if there are certificate files")
+	} else if !enabled && !hasFiles {
+		return nil, nil //nolint:nilnil // That is how TLS is off.
+	}
+	config := &tls.Config{MinVersion: tls.VersionTLS12}
+	return config, Load(config, options)
 }

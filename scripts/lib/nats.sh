@@ -15,8 +15,6 @@ listen: 127.0.0.1:$port
 jetstream { store_dir: data }
 CONF
   echo "nats://127.0.0.1:$port" >"$state/url"
-  # Tests start servers of their own from it.
-  echo "$prefix/nats-server" >"$state/program"
 }
 
 enter() { :; }

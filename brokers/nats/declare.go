@@ -1,0 +1,113 @@
+package nats
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+)
+
+func (c *client) Declare(ctx context.Context, sub driver.Subscription) (warnings []string, err error) {
+	if err := sub.RefuseLimits("NATS"); err != nil {
+		return nil, err
+	}
+	err = c.do(ctx, func(ctx context.Context, l *link) error {
+		findings, err := l.declare(ctx, sub)
+		for _, finding := range findings {
+			warnings = append(warnings, fmt.Sprintf("%s: %s; fix: %s", finding.Subject, finding.Problem, finding.Fix))
+		}
+		return err
+	})
+	return warnings, err
+}
+
+func (l *link) declare(ctx context.Context, sub driver.Subscription) ([]driver.Finding, error) {
+	if _, err := l.ensureStream(ctx, journalBlueprint()); err != nil {
+		return nil, orTooOld(err, l)
+	}
+	topic, err := l.findTopic(ctx, sub.Topic)
+	if topic, err = l.ensure(ctx, topic, err, topicBlueprint(sub.Topic)); err != nil {
+		return nil, err
+	}
+	config := l.consumerBlueprint(token(sub.Queue), topic.subject)
+	if l.config.SkipBacklog {
+		config.DeliverPolicy = jetstream.DeliverNewPolicy
+	}
+	consumer, err := ensureConsumer(ctx, topic.stream, config)
+	if err != nil {
+		return nil, err
+	}
+	parking, err := l.ensureParking(ctx, sub.DeadLetterQueue)
+	if err != nil {
+		return nil, err
+	}
+	if parking.name() == topic.name() && receives(&consumer.Config, parking.subject) {
+		return nil, fmt.Errorf("the subscription would receive its own letters from %q, which would loop", sub.DeadLetterQueue)
+	}
+	retries, err := l.ensureRetries(ctx, sub, topic)
+	if err != nil {
+		return nil, err
+	}
+	due, err := ensureConsumer(ctx, retries, l.consumerBlueprint(dueConsumer, dueSubject(sub.Queue)))
+	if err != nil {
+		return nil, err
+	}
+	findings := slices.Concat(examineStream(topic.info()), examineStream(retries.CachedInfo()), examineParking(parking.info()),
+		examineConsumer(consumer), examineConsumer(due), examineSizes(topic.info(), parking.info()))
+	return findings, l.probe(ctx, parking.subject, dueSubject(sub.Queue), waitSubject(sub.Queue, "probe"), journalSubject(sub.Queue))
+}
+
+// ensureRetries also brings the description of the subscription up to date.
+func (l *link) ensureRetries(ctx context.Context, sub driver.Subscription, topic place) (jetstream.Stream, error) {
+	wanted := retryBlueprint(sub, topic)
+	stream, err := l.ensureStream(ctx, wanted)
+	if err != nil {
+		return nil, orTooOld(err, l)
+	}
+	if config := stream.CachedInfo().Config; !config.AllowMsgSchedules {
+		return nil, fmt.Errorf("the stream %q allows no message schedules, which need NATS 2.12 or later; the server is %s",
+			config.Name, l.conn.ConnectedServerVersion())
+	}
+	return stream, l.annotate(ctx, stream.CachedInfo().Config, wanted.Metadata)
+}
+
+// orTooOld explains the answer of a server that does not know one of a stream's settings.
+func orTooOld(err error, l *link) error {
+	const codeInvalidJSON jetstream.ErrorCode = 10025
+	if hasCode(err, codeInvalidJSON) {
+		return fmt.Errorf("Tailrace needs NATS 2.12 or later, and the server is %s: %w", l.conn.ConnectedServerVersion(), err)
+	}
+	return err
+}
+
+func (l *link) annotate(ctx context.Context, config jetstream.StreamConfig, metadata map[string]string) error {
+	merged := map[string]string{}
+	maps.Copy(merged, config.Metadata)
+	if maps.Copy(merged, metadata); maps.Equal(merged, config.Metadata) {
+		return nil
+	}
+	config.Metadata = merged
+	_, err := l.js.UpdateStream(ctx, config)
+	return err
+}
+
+// probe checks the right to publish to subjects, with messages that their streams must refuse.
+func (l *link) probe(ctx context.Context, subjects ...string) error {
+	requests, errs := make([]*nats.Msg, len(subjects)), make([]error, len(subjects))
+	for i, subject := range subjects {
+		requests[i] = &nats.Msg{Subject: subject, Header: nats.Header{jetstream.ExpectedStreamHeader: {"tailrace+probe"}}}
+	}
+	l.exchange(ctx, requests, errs)
+	for i, err := range errs {
+		if _, answered := errors.AsType[*jetstream.APIError](err); err != nil && !answered {
+			return fmt.Errorf("cannot publish to %q: %w", subjects[i], err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,86 @@
+package nats
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/internal/hostlist"
+	"github.com/tailrace-go/tailrace/internal/tlsfiles"
+)
+
+// openURL reads nats://[user:password@|token@]host:port[,host:port…][?options].
+func openURL(ctx context.Context, rawURL string) (*brokers.Broker, error) {
+	address, wellFormed := hostlist.Parse(rawURL, "nats", "4222")
+	if !wellFormed {
+		return nil, errors.New("the NATS URL must look like nats://user:password@host:4222,host:4222; " + hostlist.Advice)
+	}
+	s := settings{client: []nats.Option{
+		nats.Name("tailrace"), nats.Timeout(connectTimeout),
+		nats.MaxReconnects(-1), nats.ReconnectWait(200 * time.Millisecond), nats.IgnoreAuthErrorAbort(),
+		// What callers gave up on during an outage must not be stored long after.
+		nats.ReconnectBufSize(-1),
+		// These find a connection that has stalled.
+		nats.PingInterval(3 * time.Second), nats.MaxPingsOutstanding(3), nats.FlusherTimeout(5 * time.Second), nats.ReconnectOnFlusherError(),
+		// Calls report their own failures, and the default prints to standard error.
+		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}),
+	}}
+	if password, hasPassword := address.User.Password(); hasPassword {
+		s.client = append(s.client, nats.UserInfo(address.User.Username(), password))
+	} else if address.User != nil {
+		s.client = append(s.client, nats.Token(address.User.Username()))
+	}
+	for name := range address.Options {
+		if err := s.set(name, address.Options); err != nil {
+			return nil, fmt.Errorf("the NATS URL's option %q: %w", name, err)
+		}
+	}
+	hosts := strings.Join(address.Hosts, ",")
+	return open(ctx, s.Config, &connector{name: "nats://" + hosts, dial: func() (*nats.Conn, error) { return nats.Connect(hosts, s.client...) }})
+}
+
+type settings struct {
+	Config
+	client []nats.Option
+}
+
+func (s *settings) set(name string, options url.Values) (err error) {
+	var option nats.Option
+	switch value := options.Get(name); name {
+	case "domain":
+		s.Domain = value
+	case "replicas":
+		s.Replicas, err = strconv.Atoi(value)
+	case "ack_wait":
+		s.AckWait, err = time.ParseDuration(value)
+	case "start":
+		if s.SkipBacklog = value == "end"; !s.SkipBacklog && value != "earliest" {
+			err = errors.New("it must be earliest or end")
+		}
+	case "creds":
+		option = nats.UserCredentials(value)
+	case "nkey":
+		option, err = nats.NkeyOptionFromSeed(value)
+	case "inbox_prefix":
+		option = nats.CustomInboxPrefix(value)
+	case "tls", "cacertfile", "certfile", "keyfile":
+		var config *tls.Config
+		if config, err = tlsfiles.FromOptions(options); config != nil {
+			option = nats.Secure(config)
+		}
+	default:
+		err = errors.New("it is unknown")
+	}
+	if option != nil {
+		s.client = append(s.client, option)
+	}
+	return err
+}

@@ -20,9 +20,8 @@ chaos: ## Run 100,000 messages and 50 faults on every durable broker; ARGS as in
 fuzz: ## Fuzz the header readers; ARGS as in ARGS='-fuzztime 10m'
 	go test ./deadletter -run '^$$' -fuzz FuzzReaders -fuzztime 10s -fuzzminimizetime 10x $(ARGS)
 
-bench: ## Time Tailrace beside its peers; ARGS go to the program, as in ARGS='-only clean'
-	cd bench && ../scripts/with-brokers rabbitmq kafka -- \
-		sh -c 'go run . -url "$$(cat "$$TAILRACE_TEST_BROKERS/rabbitmq/url")" -kafka "$$(cat "$$TAILRACE_TEST_BROKERS/kafka/url")" "$$@"' bench $(ARGS)
+bench: ## Time Tailrace beside its peers; narrow it as in BROKERS=kafka ARGS='-only clean', or give ARGS=-untuned
+	scripts/bench $(ARGS)
 
 interop: ## Read and replay the dead letters of real Spring, Connect and Streams; ARGS=-capture renews the fixtures
 	mvn --quiet --batch-mode --file interop/pom.xml compile

@@ -32,7 +32,7 @@ func newKafkaTopic(settings map[string]*string) string {
 	admin, topic := kadm.NewClient(kafkaClient(kgo.MetadataMinAge(50*time.Millisecond))), "bench-"+rand.Text()[:8]
 	defer admin.Close()
 	get(admin.CreateTopic(context.Background(), int32(*workers), 1, settings, topic)) //nolint:gosec // It is small.
-	for poll := time.Tick(50 * time.Millisecond); ; <-poll { // Its partitions take a moment to open.
+	for poll := time.Tick(50 * time.Millisecond); ; <-poll {                          // Its partitions take a moment to open.
 		if ends, err := admin.ListEndOffsets(context.Background(), topic); err == nil && ends.Error() == nil {
 			return topic
 		}
@@ -59,6 +59,10 @@ func onKafka(settings map[string]*string, measure kafkaMeasure) float64 {
 	topic := newKafkaTopic(settings)
 	defer deleteKafkaTopics(topic)
 	return subscribed(topic, nil, measure)
+}
+
+func onRoomyKafka(m measure) float64 {
+	return onKafka(map[string]*string{"max.message.bytes": new(strconv.Itoa(largestPayload + 1<<20))}, m)
 }
 
 func subscribed(topic string, options []kgo.Opt, measure kafkaMeasure) float64 {

@@ -3,7 +3,6 @@ package main
 import (
 	"runtime"
 	"runtime/metrics"
-	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -13,7 +12,9 @@ import (
 	"github.com/tailrace-go/tailrace/router"
 )
 
-func memoryContests() (contests []contest) {
+const largestPayload = 8 << 20
+
+func memoryContests(fresh func(measure) float64) (contests []contest) {
 	for _, backlog := range []struct {
 		name            string
 		messages, bytes int
@@ -21,23 +22,14 @@ func memoryContests() (contests []contest) {
 	}{
 		{"30,000 × 128 B", 30_000, 128, 0},
 		{"1,000,000 × 128 B", 1_000_000, 128, 0},
-		{"160 × 8 MiB, slow handler", 160, 8 << 20, 300 * time.Millisecond},
+		{"160 × 8 MiB, slow handler", 160, largestPayload, 300 * time.Millisecond},
 	} {
-		measure := func(broker *brokers.Broker, topic string) float64 {
-			fillWith(broker, topic, backlog.messages, backlog.bytes)
-			return peakHeap(broker, topic, backlog.messages, backlog.work)
-		}
-		contests = append(contests,
-			contest{"memory, RabbitMQ, " + backlog.name, "MiB", []entrant{{"Tailrace", func() float64 {
-				a := newArena(0)
-				defer a.close()
-				return measure(a.broker, a.queue)
-			}}}},
-			contest{"memory, Kafka, " + backlog.name, "MiB", []entrant{{"Tailrace", func() float64 {
-				return onKafka(map[string]*string{"max.message.bytes": new(strconv.Itoa(backlog.bytes + 1<<20))}, measure)
-			}}}},
-			contest{"memory, SQLite, " + backlog.name, "MiB", []entrant{{"Tailrace", func() float64 { return onSQLite(measure) }}}},
-		)
+		contests = append(contests, contest{"memory, " + backlog.name, "MiB", []entrant{{"Tailrace", func() float64 {
+			return fresh(func(broker *brokers.Broker, topic string) float64 {
+				fillWith(broker, topic, backlog.messages, backlog.bytes)
+				return peakHeap(broker, topic, backlog.messages, backlog.work)
+			})
+		}}}})
 	}
 	return contests
 }

@@ -19,22 +19,14 @@ func onSQLite(measure func(broker *brokers.Broker, topic string) float64) float6
 }
 
 func sqliteContests() (contests []contest) {
-	add := func(name, unit string, measure func(*brokers.Broker, string) float64) {
-		contests = append(contests, contest{"SQLite " + name, unit, []entrant{{"Tailrace", func() float64 { return onSQLite(measure) }}}})
+	add := func(name string, m measure) {
+		contests = append(contests, contest{name, "messages/s", []entrant{{"Tailrace", func() float64 { return onSQLite(m) }}}})
 	}
 	for _, w := range workloads {
-		add(w.name, "messages/s", func(broker *brokers.Broker, topic string) float64 {
-			t := newTrial(w, w.messages/2)
-			fill(broker, topic, t.messages)
-			return t.runTailrace(broker, topic)
-		})
+		add(w.name, w.tailraceDrains(w.messages/3))
 	}
 	for _, p := range publishers {
-		add(p.name, "messages/s", func(broker *brokers.Broker, topic string) float64 {
-			return p.rate(func(n int) { fill(broker, topic, n) })
-		})
+		add(p.name, p.tailrace)
 	}
-	add("list", "letters/s", listRate)
-	add("replay", "letters/s", replayRate)
-	return contests
+	return append(contests, letterContests(lettersOn(onSQLite, tailraceLetterRates), nil)...)
 }

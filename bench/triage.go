@@ -1,27 +1,50 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"log"
 	"math"
+	"strconv"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/router"
 	"github.com/tailrace-go/tailrace/triage"
 )
 
 const letters = 30_000
 
-// parkBacklog has a real route park a topic's backlog.
 func parkBacklog(broker *brokers.Broker, topic string) (n int) {
-	t := newTrial(workload{poison: true}, letters)
-	fill(broker, topic, t.messages)
-	t.patient = true
-	t.runTailrace(broker, topic)
-	return t.messages
+	return storeLetters(broker, topic, letters)
+}
+
+// storeLetters has a real route park one message, and stores the rest in its image.
+func storeLetters(broker *brokers.Broker, topic string, n int) int {
+	const batch = 5000
+	ctx, t := context.Background(), newTrial(workload{poison: true}, 1)
+	fill(broker, topic, 1)
+	parked := make(chan deadletter.Letter, 1)
+	config := router.Config{OnPark: func(_ context.Context, letter deadletter.Letter, _ error) { parked <- letter }}
+	stop := startRoute(broker, config, t.route(topic), t.handleMessage)
+	letter := <-parked
+	stop()
+
+	n = scaled(n)
+	to := driver.Destination{Kind: driver.ToParking, Subscription: get(brokers.Subscription{Topic: topic}.Resolve(broker.Driver()))}
+	for start := 1; start < n; start += batch {
+		copies := make([]deadletter.Envelope, min(batch, n-start))
+		for i := range copies {
+			letter.ID, letter.Message.ID = fmt.Sprintf("%016x", start+i), strconv.Itoa(start+i)
+			letter.Message.Payload = noise(start+i, *payloadSize)
+			copies[i], _ = letter.Encode(math.MaxInt)
+		}
+		must(cmp.Or(broker.Driver().Send(ctx, to, copies)...))
+	}
+	return n
 }
 
 func perSecond(n int, work func() int) float64 {
@@ -53,54 +76,35 @@ func replayRate(broker *brokers.Broker, topic string) float64 {
 	return perSecond(parkBacklog(broker, topic), func() int { return replay(broker, topic+".dlq") })
 }
 
-func triageContests() []contest {
-	enter := func(name string, work func(a *arena, n int) int) entrant {
-		return entrant{name, func() float64 {
-			a := newArena(0)
-			defer a.close()
-			n := parkBacklog(a.broker, a.queue)
-			return perSecond(n, func() int { return work(a, n) })
-		}}
-	}
-	return []contest{
-		{"list", "letters/s", []entrant{enter("Tailrace", func(a *arena, _ int) int { return list(a.broker, a.dlq) }), enter("bare", bareScan)}},
-		{"replay", "letters/s", []entrant{enter("Tailrace", func(a *arena, _ int) int { return replay(a.broker, a.dlq) }), enter("bare", bareCopy)}},
-	}
+// letterRates are those of one queue that is listed, and then replayed.
+type letterRates struct{ list, replay float64 }
+
+func tailraceLetterRates(broker *brokers.Broker, topic string) letterRates {
+	n, queue := parkBacklog(broker, topic), topic+".dlq"
+	return letterRates{perSecond(n, func() int { return list(broker, queue) }), perSecond(n, func() int { return replay(broker, queue) })}
 }
 
-// bareScan receives every letter, and reads none.
-func bareScan(a *arena, n int) (seen int) {
-	in := get(a.conn.Channel())
-	defer in.Close()
-	must(in.Qos(math.MaxUint16, 0, false))
-	deliveries := get(in.Consume(a.dlq, "", false, false, false, false, nil))
-	for ; seen < n; seen++ {
-		<-deliveries
-	}
-	return seen
+// lettersOn is figures for work that needs a fresh subscription.
+func lettersOn(fresh func(measure) float64, work func(*brokers.Broker, string) letterRates) letterEntrant {
+	return figures(func() (rates letterRates) {
+		fresh(func(broker *brokers.Broker, topic string) float64 {
+			rates = work(broker, topic)
+			return 0
+		})
+		return rates
+	})
 }
 
-// bareCopy republishes every letter as it is, with pipelined confirms.
-func bareCopy(a *arena, n int) (copied int) {
-	const window = 2000
-	out, closeOut := confirming()
-	defer closeOut()
-	in := get(a.conn.Channel())
-	defer in.Close()
-	must(in.Qos(window, 0, false))
-	deliveries, confirms := get(in.Consume(a.dlq, "", false, false, false, false, nil)), make(chan *amqp.DeferredConfirmation, window)
-	go func() {
-		defer close(confirms)
-		for range n {
-			delivery := <-deliveries
-			confirms <- get(out.PublishWithDeferredConfirm("", a.queue, true, false, copyOf(&delivery)))
+type letterEntrant = func(name string, pick func(letterRates) float64) entrant
+
+// letterContests takes nil for a broker without a bare entrant.
+func letterContests(tailrace, bare letterEntrant) []contest {
+	row := func(name string, pick func(letterRates) float64) contest {
+		c := contest{name, "letters/s", []entrant{tailrace("Tailrace", pick)}}
+		if bare != nil {
+			c.entrants = append(c.entrants, bare("bare", pick))
 		}
-	}()
-	for confirm := range confirms {
-		awaitConfirm(confirm)
-		if copied++; copied%(window/8) == 0 || copied == n {
-			must(in.Ack(confirm.DeliveryTag, true))
-		}
+		return c
 	}
-	return copied
+	return []contest{row("list", func(r letterRates) float64 { return r.list }), row("replay", func(r letterRates) float64 { return r.replay })}
 }

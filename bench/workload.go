@@ -22,7 +22,9 @@ import (
 const (
 	retryWait = time.Second
 	// timeLimit ends the run of a slow entrant, whose rate so far then counts.
-	timeLimit = 5 * time.Second
+	timeLimit = 3 * time.Second
+	// A straggler is the first message of each thousand.
+	stragglerEvery, stragglerTime = 1000, 2 * time.Second
 )
 
 var errFailed = errors.New("the handler failed")
@@ -34,6 +36,8 @@ type workload struct {
 	work     time.Duration
 	flaky    bool // every tenth message fails once
 	poison   bool // every message is parked
+	// stragglers take long, and are counted as they start, so that the rate is that of the others.
+	stragglers bool
 }
 
 var workloads = []workload{
@@ -42,6 +46,9 @@ var workloads = []workload{
 	{name: "flaky", messages: 60_000, work: 2 * time.Millisecond, flaky: true},
 	{name: "poison", messages: 30_000, poison: true},
 }
+
+// prefetch is what every entrant may have unsettled: the window of a default route.
+func prefetch() int { return max(64, 8**workers) }
 
 // scaled bounds a backlog's bytes.
 func scaled(messages int) int { return min(messages, 400<<20 / *payloadSize) }
@@ -75,11 +82,19 @@ func (t *trial) handle(id string) error {
 	if first {
 		t.count()
 	}
+	if t.stragglers && n%stragglerEvery == 0 {
+		select {
+		case <-time.After(stragglerTime):
+		case <-t.done:
+		}
+	}
 	if t.flaky && first && n%10 == 9 {
 		return errFailed
 	}
 	return nil
 }
+
+func (t *trial) handleMessage(msg *message.Message) error { return t.handle(msg.UUID) }
 
 func (t *trial) count() {
 	if t.counted.Add(1) == int64(t.messages) {
@@ -112,14 +127,27 @@ func (t *trial) route(topic string) router.Route {
 
 func (t *trial) runTailrace(broker *brokers.Broker, topic string) float64 {
 	config := router.Config{OnPark: func(context.Context, deadletter.Letter, error) { t.count() }}
-	defer startRoute(broker, config, t.route(topic), func(msg *message.Message) error { return t.handle(msg.UUID) })()
+	defer startRoute(broker, config, t.route(topic), t.handleMessage)()
 	return t.rate()
+}
+
+// tailraceDrains measures a route on a backlog of that many messages.
+func (w workload) tailraceDrains(messages int) measure {
+	return func(broker *brokers.Broker, topic string) float64 {
+		t := newTrial(w, messages)
+		fill(broker, topic, t.messages)
+		return t.runTailrace(broker, topic)
+	}
 }
 
 func startRoute(broker *brokers.Broker, config router.Config, route router.Route, handler func(*message.Message) error) (stop func()) {
 	config.Logger = noLog
 	r := get(router.New(broker, config))
 	must(r.Handle(route, handler))
+	return runRouter(r)
+}
+
+func runRouter(r *router.Router) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { must(r.Run(ctx)) })
@@ -156,6 +184,12 @@ func fillWith(publisher message.Publisher, topic string, n, bytes int) {
 		batch := make([]*message.Message, min(size, n-start))
 		for i := range batch {
 			batch[i] = message.NewMessage(strconv.Itoa(start+i), noise(start+i, bytes))
+			for h := range shape.headers {
+				batch[i].Metadata.Set("x-header-"+strconv.Itoa(h), "a value of ordinary length")
+			}
+			if shape.keys > 0 {
+				brokers.SetKey(batch[i], strconv.Itoa((start+i)%shape.keys))
+			}
 		}
 		must(publisher.Publish(topic, batch...))
 	}

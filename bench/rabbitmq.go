@@ -4,7 +4,10 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"log"
+	"slices"
 	"strconv"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -12,9 +15,14 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/rabbitmq"
 )
 
+func rabbitContests() []contest {
+	return slices.Concat(rabbitConsumeContests(), timingContests(), rabbitPublishContests(), rabbitLetterContests())
+}
+
 // arena is a fresh subscription on RabbitMQ. Every entrant gets the same
 // queues, so that their durability is equal.
 type arena struct {
+	url    string
 	broker *brokers.Broker
 	conn   *amqp.Connection
 	queue  string
@@ -22,14 +30,38 @@ type arena struct {
 }
 
 func newArena(backlog int) *arena {
-	ctx, name := context.Background(), "bench-"+rand.Text()[:8]
+	a := newArenaOn(*rabbitURL, "bench-"+rand.Text()[:8])
+	fill(a.broker, a.queue, backlog)
+	return a
+}
+
+func newArenaOn(url, name string) *arena {
+	ctx := context.Background()
 	a := &arena{
-		broker: get(rabbitmq.Open(ctx, rabbitmq.Config{URL: *brokerURL, ClassicQueues: *classic})),
-		conn:   get(amqp.Dial(*brokerURL)), queue: name, dlq: name + ".dlq",
+		url: url, broker: get(rabbitmq.Open(ctx, rabbitmq.Config{URL: url, ClassicQueues: *classic})),
+		conn: get(amqp.Dial(url)), queue: name, dlq: name + ".dlq",
 	}
 	must(a.broker.Declare(ctx, brokers.Subscription{Topic: name}))
-	fill(a.broker, name, backlog)
 	return a
+}
+
+func onRabbit(m measure) float64 {
+	a := newArena(0)
+	defer a.close()
+	return m(a.broker, a.queue)
+}
+
+func (a *arena) awaitDepth(queue string, want int) {
+	channel := get(a.conn.Channel())
+	defer channel.Close()
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(10 * time.Millisecond) {
+		depth := get(channel.QueueDeclarePassive(queue, true, false, false, false, nil)).Messages
+		if depth == want {
+			return
+		} else if time.Now().After(deadline) {
+			log.Panicf("%s has %d messages, not %d", queue, depth, want)
+		}
+	}
 }
 
 // slotsInUse are the retry queues, in milliseconds, that the contests' waits lead to.
@@ -38,7 +70,7 @@ var slotsInUse = []int{750, 800, 900, 1000, 1100, 1200, 4000, 4300, 4600, 5000, 
 func (a *arena) close() {
 	must(a.broker.Close())
 	_ = a.conn.Close() // An entrant's last acknowledgement, on a channel that it has closed, may have cost the connection.
-	channel, closeChannel := confirming()
+	channel, closeChannel := a.confirming()
 	defer closeChannel()
 	queues := []string{a.queue, a.dlq, a.queue + ".wait"}
 	for _, ms := range slotsInUse {
@@ -63,8 +95,8 @@ func copyOf(delivery *amqp.Delivery) amqp.Publishing {
 }
 
 // confirming returns a channel in confirm mode, on a connection of its own.
-func confirming() (_ *amqp.Channel, closeIt func()) {
-	conn := get(amqp.Dial(*brokerURL))
+func (a *arena) confirming() (_ *amqp.Channel, closeIt func()) {
+	conn := get(amqp.Dial(a.url))
 	channel := get(conn.Channel())
 	must(channel.Confirm(false))
 	return channel, func() { _ = conn.Close() }

@@ -15,17 +15,8 @@ import (
 )
 
 func timingContests() []contest {
-	// One burst gives three figures, so later contests take them from the first one's runs.
-	var bursts []burst
-	figureOf := func(pick func(burst) float64) []entrant {
-		run := 0
-		return []entrant{{"Tailrace", func() float64 {
-			if run++; run > len(bursts) {
-				bursts = append(bursts, runBurst())
-			}
-			return pick(bursts[run-1])
-		}}}
-	}
+	bursts := figures(runBurst)
+	figureOf := func(pick func(burst) float64) []entrant { return []entrant{bursts("Tailrace", pick)} }
 	return []contest{
 		{"burst of 1,000 retries: p99 lateness", "ms", figureOf(func(b burst) float64 { return percentile(b.lateness, 0.99) })},
 		{"burst of 1,000 retries: least lateness", "ms", figureOf(func(b burst) float64 { return slices.Min(b.lateness) })},
@@ -82,7 +73,7 @@ func (b burst) busiestShare() float64 {
 func idleLatency(publish func(), arrived <-chan time.Time) float64 {
 	latencies := make([]float64, 500)
 	for i := range latencies {
-		time.Sleep(4 * time.Millisecond)
+		time.Sleep(2 * time.Millisecond)
 		began := time.Now()
 		publish()
 		latencies[i] = milliseconds((<-arrived).Sub(began))
@@ -110,7 +101,7 @@ func idleBare() float64 {
 			_ = delivery.Ack(false) // It fails only once the run is over.
 		}
 	}()
-	out, closeOut := confirming()
+	out, closeOut := a.confirming()
 	defer closeOut()
 	payload := make([]byte, *payloadSize)
 	return idleLatency(func() {

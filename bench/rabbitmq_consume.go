@@ -1,47 +1,79 @@
 package main
 
 import (
-	"context"
 	"fmt"
+	"log"
 	"sync"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/ThreeDotsLabs/watermill/message"
-	stock "github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	amqp "github.com/rabbitmq/amqp091-go"
 )
 
-func prefetch() int { return max(64, 8**workers) }
+type rabbitRun = func(*trial, *arena) float64
 
-func consumeContests() (contests []contest) {
+func onBacklog(name string, w workload, messages int, run rabbitRun) entrant {
+	return entrant{name, func() float64 {
+		t := newTrial(w, messages)
+		a := newArena(t.messages)
+		defer a.close()
+		return run(t, a)
+	}}
+}
+
+func (t *trial) runTailraceOnRabbit(a *arena) float64 { return t.runTailrace(a.broker, a.queue) }
+
+func tuned(subscribers int) rabbitRun {
+	return func(t *trial, a *arena) float64 {
+		return t.runWatermill(a, subscribers, prefetch()/subscribers, *workers)
+	}
+}
+
+func rabbitConsumeContests() (contests []contest) {
+	// A slow entrant gets the backlog that it can drain in about as long.
+	tunedBacklog := map[string]int{"clean": 25_000, "io": 25_000, "flaky": 4000, "poison": 10_000}
+	stockBacklog := map[string]int{"clean": 1000, "io": 200, "flaky": 20, "poison": 200}
 	for _, w := range workloads {
-		enter := func(name string, messages int, run func(*trial, *arena) float64) entrant {
-			return entrant{name, func() float64 {
-				t := newTrial(w, messages)
-				a := newArena(t.messages)
-				defer a.close()
-				return run(t, a)
-			}}
-		}
-		tuned := func(subscribers int) func(*trial, *arena) float64 {
-			return func(t *trial, a *arena) float64 {
-				return t.runWatermill(a, subscribers, prefetch()/subscribers, *workers)
-			}
-		}
+		n := w.messages * 3 / 5
 		c := contest{w.name, "messages/s", []entrant{
-			enter("Tailrace", w.messages, func(t *trial, a *arena) float64 { return t.runTailrace(a.broker, a.queue) }),
-			enter("bare", w.messages, (*trial).runBare),
-			enter("tuned", w.messages, tuned(*workers)),
-			enter("stock", 10_000, func(t *trial, a *arena) float64 { return t.runWatermill(a, 1, 1, 0) }),
+			onBacklog("Tailrace", w, n, (*trial).runTailraceOnRabbit),
+			onBacklog("bare", w, n, (*trial).runBare),
+			onBacklog("tuned", w, tunedBacklog[w.name], tuned(*workers)),
+			onBacklog("stock", w, stockBacklog[w.name], func(t *trial, a *arena) float64 { return t.runWatermill(a, 1, 1, 0) }),
 		}}
-		if w.name == "clean" { // With nothing to wait for, fewer subscribers do better.
-			c.entrants = append(c.entrants, enter("tuned with 4 subscribers", w.messages, tuned(4)))
+		if w.name == "clean" && selected.MatchString("RabbitMQ clean/tuned") {
+			best := bestSubscriberCount(w)
+			c.entrants = append(c.entrants, onBacklog(fmt.Sprintf("tuned with %d subscribers", best), w, 40_000, tuned(best)))
 		}
 		contests = append(contests, c)
 	}
-	return contests
+	return append(contests, stragglerContest())
+}
+
+// bestSubscriberCount tries each count once. With nothing to wait for, fewer than one for each handler do better.
+func bestSubscriberCount(w workload) (best int) {
+	fastest := 0.0
+	for _, subscribers := range []int{1, 2, 4, 8, 16} {
+		rate := onBacklog("", w, 15_000, tuned(min(subscribers, prefetch()))).measure()
+		if log.Printf("RabbitMQ %s, with %d subscribers: %.0f", w.name, subscribers, rate); rate > fastest {
+			best, fastest = subscribers, rate
+		}
+	}
+	return best
+}
+
+// stragglerContest has handlers to spare. Of 64, the slow messages would soon hold half.
+func stragglerContest() contest {
+	steady := workloads[1]
+	slowed := steady
+	slowed.stragglers = true
+	enter := func(name string, w workload) entrant {
+		return onBacklog(name, w, 50_000, func(t *trial, a *arena) float64 {
+			defer set(workers, 512)()()
+			return t.runTailraceOnRabbit(a)
+		})
+	}
+	return contest{"io, with one message in 1,000 taking 2 s", "messages/s", []entrant{enter("Tailrace", slowed), enter("Tailrace with none slow", steady)}}
 }
 
 // adopted keeps watermill-amqp from declaring the arena's queue differently.
@@ -54,7 +86,7 @@ func (adopted) BuildTopology(*amqp.Channel, wamqp.BuildTopologyParams, wamqp.Con
 func (adopted) ExchangeDeclare(*amqp.Channel, string, wamqp.Config) error { return nil }
 
 func watermillConfig(prefetch, channelPool int) wamqp.Config {
-	config := wamqp.NewDurableQueueConfig(*brokerURL)
+	config := wamqp.NewDurableQueueConfig(*rabbitURL)
 	config.TopologyBuilder = adopted{}
 	config.Consume.Qos.PrefetchCount = prefetch
 	config.Publish.ConfirmDelivery, config.Publish.ChannelPoolSize = true, channelPool
@@ -68,40 +100,10 @@ func (t *trial) runWatermill(a *arena, subscribers, prefetch, channelPool int) f
 	return t.runStockRouter(publisher, get(wamqp.NewSubscriber(config, watermill.NopLogger{})), a.queue, subscribers)
 }
 
-func (t *trial) runStockRouter(publisher message.Publisher, subscriber message.Subscriber, topic string, subscribers int) float64 {
-	r := message.NewDefaultRouter(nil)
-	if t.poison {
-		r.AddMiddleware(t.countParked)
-	}
-	r.AddMiddleware(get(stock.PoisonQueue(publisher, topic+".dlq")))
-	if !t.poison {
-		r.AddMiddleware(stock.Retry{MaxRetries: 4, InitialInterval: retryWait, MaxInterval: time.Minute, Multiplier: 5}.Middleware)
-	}
-	r.AddMiddleware(stock.Recoverer)
-	for i := range subscribers {
-		r.AddConsumerHandler(fmt.Sprint(i), topic, subscriber, func(msg *message.Message) error { return t.handle(msg.UUID) })
-	}
-	var running sync.WaitGroup
-	running.Go(func() { must(r.Run(context.Background())) })
-	defer running.Wait()
-	defer r.Close()
-	return t.rate()
-}
-
-func (t *trial) countParked(h message.HandlerFunc) message.HandlerFunc {
-	return func(msg *message.Message) ([]*message.Message, error) {
-		_, err := h(msg)
-		if err == nil {
-			t.count()
-		}
-		return nil, err
-	}
-}
-
 // runBare is amqp091-go by hand, with no features: one consumer, acknowledgements
 // with multiple, and pipelined confirms that hold no worker.
 func (t *trial) runBare(a *arena) float64 {
-	out, closeOut := confirming()
+	out, closeOut := a.confirming()
 	target := a.dlq
 	if t.flaky {
 		target = a.queue + ".wait"

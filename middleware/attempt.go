@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"strings"
+	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -48,6 +49,38 @@ type attemptContext struct {
 	original *message.Message
 	// journey is valid until the attempt ends, which the context may outlive.
 	journey *journey
+	// ending is what waits for the attempt's outcome, or attemptOver.
+	ending atomic.Pointer[ending]
+}
+
+// ending learns of an attempt's outcome, once its outputs are published. It may still turn a success into a failure.
+type ending struct {
+	end  func(unpublished []*message.Message, err error) error
+	next *ending
+}
+
+var attemptOver = new(ending)
+
+// atEnd reports whether the attempt is still going, so that end will be called.
+func (c *attemptContext) atEnd(end func(unpublished []*message.Message, err error) error) bool {
+	for {
+		next := c.ending.Load()
+		if next == attemptOver {
+			return false
+		}
+		if c.ending.CompareAndSwap(next, &ending{end, next}) {
+			return true
+		}
+	}
+}
+
+func (c *attemptContext) end(outputs []*message.Message, err error) ([]*message.Message, error) {
+	for e := c.ending.Swap(attemptOver); e != nil && e != attemptOver; e = e.next {
+		if failure := e.end(outputs, err); failure != nil {
+			outputs, err = nil, failure
+		}
+	}
+	return outputs, err
 }
 
 func (c *attemptContext) Value(key any) any {
@@ -88,7 +121,7 @@ func runAttempt(ctx context.Context, h message.HandlerFunc, j *journey, maxAttem
 		current.envelope = &j.delivery.Message
 	}
 	msg.SetContext(current)
-	return callChecked(h, msg)
+	return current.end(callChecked(h, msg))
 }
 
 var errNacked = errors.New("the handler called Nack")

@@ -59,6 +59,9 @@ func (j *journey) abandon(attempt context.Context, err error) {
 	if box, ok := attempt.Value(outboxKey{}).(*outbox); ok {
 		box.seal()
 	}
+	if current, ok := attempt.Value(attemptKey{}).(*attemptContext); ok {
+		_, _ = current.end(nil, err)
+	}
 	j.abandoned, j.delivery.Unfinished = err, j
 	j.delivery.FreeWorker()
 	j.delivery.Runner.Replace(j.delivery)
@@ -171,6 +174,7 @@ func (j *journey) failByCrashes(err error) {
 
 func (j *journey) record(err error, description deadletter.Error, event deadletter.Event) {
 	event.At, j.err = time.Now().UTC(), err
+	withholdMark(j.ctx)
 	letter := &j.letter
 	letter.Error, letter.Dialect, letter.Origin = description, deadletter.DialectTailrace, j.origin()
 	letter.LastFailedAt, letter.RetryAt = event.At, time.Time{}

@@ -28,7 +28,7 @@ func Emit(ctx context.Context, topic string, messages ...*message.Message) error
 func Outputs(publisher message.Publisher) message.HandlerMiddleware {
 	return func(h message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) ([]*message.Message, error) {
-			box := &outbox{Context: msg.Context()}
+			box := &outbox{Context: msg.Context(), publisher: publisher}
 			msg.SetContext(box)
 			returned, err := callChecked(h, msg)
 			if len(returned) > 0 {
@@ -39,7 +39,7 @@ func Outputs(publisher message.Publisher) message.HandlerMiddleware {
 				return nil, err
 			}
 			for _, batch := range batches {
-				if err := batch.publish(box.Context, publisher); err != nil {
+				if err := batch.publish(box.Context, box.publisher); err != nil {
 					return nil, err
 				}
 			}
@@ -56,6 +56,8 @@ type outbox struct {
 	mu      sync.Mutex
 	batches []batch
 	sealed  bool
+	// publisher may change until the box is sealed.
+	publisher message.Publisher
 }
 
 type batch struct {
@@ -87,6 +89,15 @@ func (o *outbox) add(topic string, messages []*message.Message) error {
 		o.batches = append(o.batches, batch{topic, slices.Clone(messages)})
 	}
 	return nil
+}
+
+// redirect lets the outputs join a transaction.
+func (o *outbox) redirect(change func(message.Publisher) message.Publisher) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !o.sealed {
+		o.publisher = change(o.publisher)
+	}
 }
 
 func (o *outbox) seal() []batch {

@@ -65,6 +65,12 @@ func (r *retrier) handle(h message.HandlerFunc, j *journey) ([]*message.Message,
 			}
 			outputs, failure = r.attempt(h, j)
 		}
+		if failure != nil && isClaimed(failure) {
+			if again, err := r.putOff(j); !again {
+				return nil, err
+			}
+			continue
+		}
 		outcome, wait := r.judge(j, failure)
 		switch {
 		case outcome == telemetry.Handled:
@@ -205,14 +211,35 @@ func (r *retrier) waitUntilDue(j *journey) (postponed bool, err error) {
 	case early <= clockSlack:
 		intake.Sleep(j.ctx, early)
 	default:
-		j.delivery.FreeWorker()
-		err = j.delivery.Retry(j.ctx, &j.letter, early)
-		if errors.Is(err, intake.ErrNoRoom) {
-			return false, waitInPlace(j)
-		} else if err != nil {
-			return false, errInterrupted
-		}
-		return true, nil
+		return sendBack(j, early)
 	}
 	return false, nil
+}
+
+// sendBack has a message wait in its broker until RetryAt, with no attempt spent.
+func sendBack(j *journey, wait time.Duration) (sent bool, err error) {
+	withholdMark(j.ctx)
+	j.delivery.FreeWorker()
+	switch err := j.delivery.Retry(j.ctx, &j.letter, wait); {
+	case errors.Is(err, intake.ErrNoRoom):
+		return false, waitInPlace(j)
+	case err != nil:
+		return false, errInterrupted
+	}
+	return true, nil
+}
+
+// putOff waits for another delivery of the message to end, and reports whether to try again here.
+func (r *retrier) putOff(j *journey) (again bool, err error) {
+	j.span.End(telemetry.Interrupted, 0, nil)
+	j.letter.RetryAt = time.Now().UTC().Add(claimedWait)
+	if j.waitsInBroker() {
+		sent, err := sendBack(j, claimedWait)
+		return !sent && err == nil, err
+	}
+	err = waitInPlace(j)
+	if _, expired := errors.AsType[finalError](err); expired && len(j.letter.History) == 0 {
+		j.fail(errClaimed, nil) // A letter needs a failure.
+	}
+	return err == nil, err
 }

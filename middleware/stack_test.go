@@ -16,12 +16,16 @@ import (
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/memory"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/child"
 	"github.com/tailrace-go/tailrace/internal/convert"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	child.Serve(hangUnderOnce)
+	goleak.VerifyTestMain(m)
+}
 
 // sink is a stock publisher that honours contexts, and refuses its first calls.
 type sink struct {

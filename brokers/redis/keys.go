@@ -27,6 +27,11 @@ func (k keyspace) journal(queue string) string { return string(k) + own + "journ
 func (k keyspace) hold(queue string) string    { return string(k) + own + "hold:" + queue }
 func (k keyspace) lease(holder string) string  { return string(k) + own + "lease:" + holder }
 
+// once has the subscription's length, as either name may hold a colon.
+func (k keyspace) once(subscription, id string) string {
+	return fmt.Sprintf("%s%sonce:%d:%s:%s", k, own, len(subscription), subscription, id)
+}
+
 // inboxGroup is the one consumer group of an inbox.
 const inboxGroup = "tailrace"
 

@@ -1,6 +1,7 @@
 package sqlqueue
 
 import (
+	"context"
 	"sync"
 	"time"
 )
@@ -34,13 +35,31 @@ func (l *WriteLock) hold(transaction func() error) error {
 		return transaction()
 	}
 	l.turn <- struct{}{}
-	defer func() { <-l.turn }()
+	defer l.begin()()
+	return transaction()
+}
+
+// Take waits in line for a transaction that is not the driver's. A nil lock has no line.
+func (l *WriteLock) Take(ctx context.Context) (release func(), err error) {
+	if l == nil {
+		return func() {}, nil
+	}
+	select {
+	case l.turn <- struct{}{}:
+		return l.begin(), nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (l *WriteLock) begin() (end func()) {
 	if l.heldFor > longestRun {
 		time.Sleep(min(l.heldFor/shareForRest, longestPause))
 		l.heldFor = 0
 	}
 	began := time.Now()
-	err := transaction()
-	l.heldFor += time.Since(began)
-	return err
+	return func() {
+		l.heldFor += time.Since(began)
+		<-l.turn
+	}
 }

@@ -64,7 +64,7 @@ func list(broker *brokers.Broker, queue string) (n int) {
 }
 
 func replay(broker *brokers.Broker, queue string) int {
-	options := triage.ReplayOptions{Filter: triage.Filter{Reasons: []deadletter.Reason{deadletter.Permanent}}}
+	options := triage.ReplayOptions{Filter: triage.Filter{Reasons: []deadletter.Reason{deadletter.Permanent}}, Canary: triage.CanaryOff, MaxBacklog: 1 << 30}
 	return get(triage.Replay(context.Background(), broker, queue, options)).Replayed
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/tailrace-go/tailrace/internal/flow"
 	"github.com/tailrace-go/tailrace/internal/intake"
 	"github.com/tailrace-go/tailrace/internal/isolation"
+	"github.com/tailrace-go/tailrace/internal/receipt"
 	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
@@ -18,13 +19,16 @@ import (
 // context has the values that handlers expect, and serves the route while handling that.
 type feed struct {
 	*route
-	intake context.Context //nolint:containedctx // It ends when shutdown begins.
-	stop   context.CancelCauseFunc
-	warden *isolation.Warden
-	keys   flow.Keys
+	intake   context.Context //nolint:containedctx // It ends when shutdown begins.
+	stop     context.CancelCauseFunc
+	warden   *isolation.Warden
+	keys     flow.Keys
+	receipts *receipt.Writer
 
 	starter       chan *message.Message
 	stopObserving func()
+	// awaitSwitchReader returns once intake has ended.
+	awaitSwitchReader func()
 }
 
 // job is a delivery on its way to its handler.
@@ -40,6 +44,7 @@ func jobOf(delivery *intake.Delivery) *job { return delivery.Attachment.(*job) }
 
 func startFeed(ctx context.Context, r *route, stop context.CancelCauseFunc) (*feed, error) {
 	f := &feed{route: r, intake: ctx, stop: stop, warden: isolation.New(r.broker.Driver(), r.sub, r.log)}
+	f.receipts = receipt.NewWriter(r.broker.Driver(), r.sub, r.log)
 	options := r.options
 	options.Supervisor = f
 	consumer, err := intake.Start(ctx, r.broker.Driver(), r.sub, options)
@@ -48,6 +53,7 @@ func startFeed(ctx context.Context, r *route, stop context.CancelCauseFunc) (*fe
 		return nil, err
 	}
 	r.consumer.Store(consumer)
+	f.awaitSwitchReader = r.obeySwitch(ctx)
 	return f, nil
 }
 
@@ -125,14 +131,19 @@ func (f *feed) drain() {
 	f.stopped.Store(true)
 	_ = f.consumer.Load().Close() // The broker redelivers what could not be acknowledged.
 	f.warden.Close()
+	f.receipts.Close()
+	f.awaitSwitchReader()
 }
 
 func (f *feed) Admit(delivery *intake.Delivery) (returned func(), err error) {
+	f.receipts.Begin(&delivery.Message)
 	return f.warden.Admit(f.intake, delivery) // What has not started by shutdown need not.
 }
 
 func (f *feed) Observe(delivery *intake.Delivery, attempt int, class deadletter.Class) {
-	f.valve.Observe(delivery, attempt, class)
+	if f.valve.Observe(delivery, attempt, class); attempt == 1 {
+		f.receipts.End(&delivery.Message, class == "")
+	}
 }
 
 func (f *feed) Pace(ctx context.Context, attemptsSpent int) bool {

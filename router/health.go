@@ -2,7 +2,6 @@ package router
 
 import (
 	"encoding/json"
-	"fmt"
 	"net/http"
 	"slices"
 
@@ -17,7 +16,7 @@ const (
 	Stopped      State = "stopped"      // shutdown has begun
 	Starting     State = "starting"     // Run has not yet got this far
 	CannotPark   State = "cannot_park"  // it holds messages whose letter or retry the broker does not store
-	Paused       State = "paused"       // by Pause
+	Paused       State = "paused"       // by Pause, or by an operator
 	Reconnecting State = "reconnecting" // it has lost its broker or its queue
 	Stalled      State = "stalled"      // messages that wait in place fill its window
 	Consuming    State = "consuming"
@@ -97,24 +96,4 @@ func (r *Router) HealthHandler() http.Handler {
 		}
 		_ = json.NewEncoder(w).Encode(health) // It fails only if the prober has gone.
 	})
-}
-
-// Pause stops the named route's intake, in this process. Running handlers
-// finish, and prefetched messages go back to the broker. It may precede Run.
-func (r *Router) Pause(name string) error { return r.setPaused(name, true) }
-
-// Resume undoes Pause.
-func (r *Router) Resume(name string) error { return r.setPaused(name, false) }
-
-func (r *Router) setPaused(name string, paused bool) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	names := make([]string, len(r.routes))
-	for i, route := range r.routes {
-		if names[i] = route.name; route.name == name {
-			route.valve.SetPaused(paused)
-			return nil
-		}
-	}
-	return fmt.Errorf("router: no route is named %q; there are %q", name, names)
 }

@@ -126,9 +126,10 @@ type route struct {
 	// outputTopic is where the messages that the handler returns go.
 	outputTopic string
 	// keyOf returns "" for a delivery that keeps no order.
-	keyOf func(*intake.Delivery, *message.Message) string
-	log   *slog.Logger
-	valve *flow.Valve
+	keyOf  func(*intake.Delivery, *message.Message) string
+	log    *slog.Logger
+	valve  *flow.Valve
+	pauses pauses
 
 	// consumer is nil until the route has started.
 	consumer atomic.Pointer[intake.Consumer]

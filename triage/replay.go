@@ -3,212 +3,298 @@ package triage
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"time"
 
-	"github.com/tailrace-go/tailrace/brokers"
+	"golang.org/x/time/rate"
+
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/intake"
+	"github.com/tailrace-go/tailrace/internal/receipt"
 	"github.com/tailrace-go/tailrace/internal/telemetry"
 )
 
+// A replay makes passes over the queue. A pass holds the queue, and removes sent
+// letters only at the end of a page, so it ends rather than wait for long: for a
+// rate, for room, or for a canary. The next pass takes up what is still planned.
+
 const (
-	// replayLimit stops a scheduled replay from becoming an unlimited retry.
-	replayLimit = 3
-	// pageTimeout bounds the wait for a page's confirms.
-	pageTimeout = 25 * time.Second
+	// shortestSlice is how long a page may wait. It grows with the time that a pass takes to get there.
+	shortestSlice = 2 * time.Second
+	// longestPass stays far inside RabbitMQ's consumer timeout.
+	longestPass = 5 * time.Minute
 )
 
-// ReplayOptions select the letters to replay. With no ids and no reasons they
-// are those whose message is not at fault: maxlen and exhausted.
-type ReplayOptions struct {
-	Filter
-	// To names a queue to send them to, in place of the one where each failed.
-	To string
-	// ToTopic names a topic or an exchange to send them to, and so to all its subscribers. It excludes To.
-	ToTopic string
-	// FanOut consents to replaying letters whose origin is only a topic or an
-	// exchange. Subscribers that have processed them get them again.
-	FanOut bool
-	// Force also takes letters that were already replayed three times.
-	Force bool
+// Run sends the planned letters back to where they failed, with a full set of attempts,
+// and to no other subscription unless the options say so. It removes each only after the
+// broker has confirmed its copy, so it can be interrupted, and planned and run again.
+// The report is valid even with an error. Call it once.
+func (p *Plan) Run(ctx context.Context) (Report, error) {
+	r := &replay{Plan: p, started: time.Now(), telemetry: telemetry.ForPublisher(p.broker.String()), limiter: newLimiter(p.options.Rate)}
+	if len(p.pending) == 0 {
+		return r.report(), nil
+	}
+	change := Change{Action: "replay", Queue: p.queue, Filter: p.options.Filter, Original: p.original}
+	if p.original != nil {
+		change.Action = "edit"
+	}
+	if to := cmp.Or(p.options.To, p.options.ToTopic); to != "" {
+		change.Detail = "to " + to
+	}
+	var err error
+	if r.audit, err = p.options.Operator.begin(ctx, p.broker, change); err != nil {
+		return r.report(), err
+	}
+	err = r.run(ctx)
+	report := r.report()
+	return report, r.audit.end(ctx, report.outcome(), cmp.Or(err, r.failure))
 }
 
-func (o *ReplayOptions) validate() error {
-	if o.To != "" && o.ToTopic != "" {
-		return errors.New("To and ToTopic are both set; a replay has one target")
+func (r *Report) outcome() string {
+	outcome := fmt.Sprintf("replayed %d, left %d", r.Replayed, r.Left)
+	if stopped := slices.IndexFunc(r.Canaries, func(c Canary) bool { return c.Verdict == Failed || c.Verdict == Silent }); stopped >= 0 {
+		outcome += fmt.Sprintf("; canary of cause %s: %s", r.Canaries[stopped].Cause, r.Canaries[stopped].Verdict)
+	}
+	return outcome
+}
+
+type replay struct {
+	*Plan
+	started   time.Time
+	telemetry *telemetry.Publisher
+	audit     *recorder
+	limiter   *rate.Limiter
+	lanes     []*lane
+	// watch is nil without canaries.
+	watch      *canaryWatch
+	sent       int
+	reportedAt time.Time
+	// failure is the first refusal by a target.
+	failure error
+}
+
+func (r *replay) run(ctx context.Context) error {
+	r.openLanes(ctx)
+	if r.contents != nil {
+		r.watch = watchCanaries(ctx, r)
+		defer r.watch.close()
+	}
+	for slices.ContainsFunc(r.batches, (*batch).isLive) {
+		p := pass{replay: r, began: time.Now(), deferred: map[*batch]bool{}}
+		if err := p.run(ctx); err != nil {
+			return err
+		}
+		var err error
+		if p.resumeOn != nil {
+			_, err = r.awaitRoom(ctx, p.resumeOn, time.Time{})
+		} else if r.watch != nil {
+			err = r.watch.awaitVerdicts(ctx)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if r.watch != nil {
+		return r.watch.awaitLastWord(ctx)
 	}
 	return nil
 }
 
-// Replay sends letters back to the subscription where they failed, with a full
-// set of attempts, and to no other unless the options say so. It takes the
-// letters that are parked at its start, and removes each only after the broker
-// has confirmed its copy, so it can be interrupted and run again. The report is
-// valid even with an error.
-func Replay(ctx context.Context, broker *brokers.Broker, queue string, options ReplayOptions) (Report, error) {
-	if err := options.validate(); err != nil {
-		return Report{}, err
+func (r *replay) report() Report {
+	all, gone := maps.Clone(r.left), 0
+	for _, b := range r.batches {
+		rest := b.Group
+		rest.LeftBecause = cmp.Or(b.stopped, NotReached)
+		all[b.Group] += b.sent
+		all[rest] += b.unsent()
+		gone += b.gone
 	}
-	return newReplay(broker, queue, options).run(ctx)
+	report := all.report()
+	report.Gone, report.Canaries, report.UnknownIDs = gone, r.canaries(), r.UnknownIDs
+	return report
 }
 
-// Plan is a replay that has not happened yet.
-type Plan struct {
-	// Report is what Run would do.
-	Report
-	replay *replay
+func (r *replay) progress(waiting string) {
+	const interval = 50 * time.Millisecond
+	if r.options.Progress != nil && (time.Since(r.reportedAt) >= interval || r.sent == r.Replayed) {
+		r.reportedAt = time.Now()
+		r.options.Progress(Progress{Replayed: r.sent, Planned: r.Replayed, Waiting: waiting, Canaries: r.canaries()})
+	}
 }
 
-// PlanReplay reads the queue, and changes nothing.
-func PlanReplay(ctx context.Context, broker *brokers.Broker, queue string, options ReplayOptions) (*Plan, error) {
-	if err := options.validate(); err != nil {
-		return nil, err
+// pass is one scan of the queue.
+type pass struct {
+	*replay
+	began time.Time
+	slice time.Duration
+	// deferred has the batches whose letters it passed over, for want of a verdict.
+	deferred map[*batch]bool
+	// resumeOn is set if it ended to let go of the queue, and is the lane that it was working on.
+	resumeOn   *lane
+	endedEarly bool
+
+	// These are about the present page.
+	deadline time.Time
+	stored   []int
+	noted    []ChangedLetter
+}
+
+func (p *pass) run(ctx context.Context) error {
+	err := scan(ctx, p.broker, p.queue, driver.Take, func(page []deadletter.Envelope) ([]int, error) {
+		p.stored, p.noted = nil, nil
+		err := p.sendPage(ctx, page)
+		if err == nil && (p.resumeOn != nil || !slices.ContainsFunc(p.batches, p.wants)) {
+			err, p.endedEarly = errEnough, true
+		}
+		return p.stored, cmp.Or(p.audit.note(ctx, p.noted), ctx.Err(), err)
+	})
+	for _, b := range p.batches {
+		if err == nil && !p.endedEarly && !p.deferred[b] && b.isLive() {
+			b.gone += b.unsent()
+		}
 	}
-	survey, planned := newReplay(broker, queue, options), map[string]bool{}
-	for letter, err := range Scan(ctx, broker, queue, options.Filter) {
+	return err
+}
+
+func (p *pass) wants(b *batch) bool { return b.isLive() && !p.deferred[b] }
+
+// candidate is a planned letter of the present page.
+type candidate struct {
+	index  int
+	key    letterKey
+	letter deadletter.Letter
+	batch  *batch
+	// wave is set if it is a canary.
+	wave *wave
+}
+
+func (p *pass) sendPage(ctx context.Context, page []deadletter.Envelope) error {
+	byLane, taken := map[*lane][]*candidate{}, make(map[letterKey]int32, len(page))
+	for i := range page {
+		letter := deadletter.Read(page[i], p.queue)
+		key := keyOf(&letter)
+		if held := p.pending[key]; held.copies > taken[key] && p.wants(p.batches[held.batch]) {
+			b := p.batches[held.batch]
+			taken[key]++
+			byLane[b.lane] = append(byLane[b.lane], &candidate{index: i, key: key, letter: letter, batch: b})
+		}
+	}
+	if len(byLane) > 0 {
+		p.slice = cmp.Or(p.slice, max(shortestSlice, 3*time.Since(p.began)))
+		p.deadline = time.Now().Add(p.slice)
+	}
+	for _, l := range p.lanes {
+		if err := p.sendAll(ctx, l, byLane[l]); err != nil || p.resumeOn != nil {
+			return err
+		}
+		if len(byLane[l]) > 0 && time.Since(p.began) > longestPass {
+			p.resumeOn = l
+			break
+		}
+	}
+	return nil
+}
+
+// sendAll sends a page's letters for one target, in their order, as fast as it may.
+func (p *pass) sendAll(ctx context.Context, l *lane, waiting []*candidate) error {
+	for len(waiting) > 0 {
+		room, err := p.awaitRoom(ctx, l, p.deadline)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		survey.tally[survey.judge(&letter)]++
-		planned[letter.ID] = true
+		var now []*candidate
+		now, waiting = p.choose(waiting, room)
+		if len(now) > 0 {
+			p.ship(ctx, l, now)
+		} else if len(waiting) > 0 && room > 0 { // They wait for receipts.
+			if err := p.watch.pause(ctx); err != nil {
+				return err
+			}
+		}
+		if len(waiting) > 0 && !time.Now().Before(p.deadline) {
+			p.resumeOn = l
+			return nil
+		}
 	}
-	run := newReplay(broker, queue, options)
-	run.planned = planned
-	return &Plan{survey.report(), run}, nil
+	return nil
 }
 
-// Run is Replay, limited to the letters that the plan saw. Call it once.
-func (p *Plan) Run(ctx context.Context) (Report, error) { return p.replay.run(ctx) }
-
-type replay struct {
-	driver    driver.Driver
-	telemetry *telemetry.Publisher
-	queue     string
-	options   ReplayOptions
-	matches   func(*deadletter.Letter) bool
-	// planned is nil without a plan.
-	planned map[string]bool
-	started time.Time
-
-	tally     tally
-	unseenIDs map[string]bool
-	// failures holds each target's first error. Nothing more is sent to those.
-	failures map[target]error
+// choose splits letters into those to send now and those to wait for. The rest are for another pass, or none.
+func (p *pass) choose(letters []*candidate, room int) (now, later []*candidate) {
+	if p.watch != nil {
+		p.watch.judgeByReceipts()
+	}
+	for _, c := range letters {
+		switch {
+		case !p.wants(c.batch):
+		case len(now) == room:
+			later = append(later, c)
+		case p.watch == nil || p.watch.admit(c):
+			now = append(now, c)
+		case p.watch.expectsReceipts(c.batch):
+			later = append(later, c)
+		default:
+			p.deferred[c.batch] = true
+		}
+	}
+	return now, later
 }
 
-func newReplay(broker *brokers.Broker, queue string, options ReplayOptions) *replay {
-	r := &replay{
-		driver: broker.Driver(), telemetry: telemetry.ForPublisher(broker.String()), queue: queue, options: options, matches: options.matcher(),
-		tally: tally{}, unseenIDs: map[string]bool{}, failures: map[target]error{},
+func (p *pass) ship(ctx context.Context, l *lane, letters []*candidate) {
+	// An interruption waits for the confirms: copies without them would become duplicates.
+	ctx, cancel := steady(ctx)
+	defer cancel()
+	copies, spans := make([]deadletter.Envelope, len(letters)), make([]telemetry.Span, len(letters))
+	for i, c := range letters {
+		copies[i], spans[i] = p.copyOf(ctx, c, l.target)
 	}
-	for _, id := range options.IDs {
-		r.unseenIDs[id] = true
-	}
-	return r
-}
-
-func (r *replay) report() Report { return r.tally.report(slices.Sorted(maps.Keys(r.unseenIDs))) }
-
-// judge decides the fate of a letter that matches the filter.
-func (r *replay) judge(letter *deadletter.Letter) Group {
-	delete(r.unseenIDs, letter.ID)
-	delete(r.unseenIDs, letter.MessageID)
-	group := Group{Reason: letter.Reason, Target: letter.Origin.Queue, FanOut: letter.Origin.TopicOnly, Inferred: letter.Origin.Inferred}
-	if chosen := cmp.Or(r.options.To, r.options.ToTopic); chosen != "" {
-		group = Group{Reason: letter.Reason, Target: chosen, FanOut: r.options.ToTopic != ""}
-	}
-	named := len(r.options.IDs)+len(r.options.Reasons) > 0
-	switch {
-	case !named && letter.Reason != deadletter.MaxLen && letter.Reason != deadletter.Exhausted:
-		group.LeftBecause = NeedsDecision
-	case group.Target == "" || group.Inferred || group.Target == r.queue:
-		group.LeftBecause = NoTarget
-	case group.FanOut && !r.options.FanOut && r.options.ToTopic == "":
-		group.LeftBecause = NeedsConsent
-	case letter.Replays >= replayLimit && !r.options.Force:
-		group.LeftBecause = ReplayedOften
-	case r.failures[group.target()] != nil:
-		group.LeftBecause = NotStored
-	}
-	return group
-}
-
-func (r *replay) run(ctx context.Context) (Report, error) {
-	r.started = time.Now()
-	err := r.driver.Scan(ctx, r.queue, driver.Take, func(page []deadletter.Envelope) ([]int, error) {
-		// An interruption waits for the page: copies without their confirms would become duplicates.
-		pageCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), pageTimeout)
-		defer cancel()
-		return r.sendPage(pageCtx, page), ctx.Err()
-	})
-	if len(r.failures) > 0 && err == nil {
-		first := slices.MinFunc(slices.Collect(maps.Keys(r.failures)), target.compare)
-		err = fmt.Errorf("letters for %q stay parked: %w", first.name, r.failures[first])
-	}
-	return r.report(), err
-}
-
-// shipment is the part of a page that goes to one target.
-type shipment struct {
-	copies  []deadletter.Envelope
-	indexes []int
-	groups  []Group
-	spans   []telemetry.Span
-}
-
-func (r *replay) sendPage(ctx context.Context, page []deadletter.Envelope) (stored []int) {
-	shipments := map[target]*shipment{}
-	for i, message := range page {
-		letter := deadletter.Read(message, r.queue)
-		if !r.matches(&letter) || r.planned != nil && !r.planned[letter.ID] || r.sentAlready(&letter) {
+	l.spend(p.limiter, len(letters))
+	errs := p.broker.Driver().Send(ctx, l.destination(), copies)
+	var refusal error
+	for i, c := range letters {
+		var err error
+		if errs != nil {
+			err = errs[i]
+		}
+		if spans[i].End(err); p.watch != nil {
+			p.watch.noteSent(c, err == nil)
+		}
+		if refusal = cmp.Or(refusal, err); err != nil {
 			continue
 		}
-		group := r.judge(&letter)
-		if group.LeftBecause != "" {
-			r.tally[group]++
-			continue
-		}
-		to := group.target()
-		if shipments[to] == nil {
-			shipments[to] = &shipment{}
-		}
-		letter.Origin.Queue = to.name
-		replayed := letter.Replayed(r.started)
-		span := r.telemetry.BeginReplay(ctx, &replayed)
-		to.address(&replayed)
-		copied, _ := intake.Encode(r.driver, to.destination(), &replayed)
-		s := shipments[to]
-		s.copies, s.indexes, s.groups = append(s.copies, copied), append(s.indexes, i), append(s.groups, group)
-		s.spans = append(s.spans, span)
+		held := p.pending[c.key]
+		held.copies--
+		p.pending[c.key] = held
+		c.batch.sent++
+		p.sent++
+		p.stored, p.noted = append(p.stored, c.index), append(p.noted, changedLetter(&c.letter, l.name))
 	}
-	for to, s := range shipments {
-		errs := r.driver.Send(ctx, to.destination(), s.copies)
-		for i, group := range s.groups {
-			var err error
-			if errs != nil {
-				err = errs[i]
-			}
-			if s.spans[i].End(err); err == nil {
-				stored = append(stored, s.indexes[i])
-			} else {
-				group.LeftBecause, r.failures[to] = NotStored, cmp.Or(r.failures[to], err)
-			}
-			r.tally[group]++
-		}
+	if refusal != nil {
+		l.stop(NotStored)
+		p.failure = cmp.Or(p.failure, fmt.Errorf("letters for %q stay parked: %w", l.name, refusal))
 	}
-	return stored
+	p.progress("")
 }
 
-// sentAlready spots a letter that this run replayed and that has failed again.
-// A queue with priorities can put it ahead of the letters that were there first.
-// Under a test's fake clock, which stands still, an earlier run looks the same.
-func (r *replay) sentAlready(letter *deadletter.Letter) bool {
-	return slices.ContainsFunc(letter.History, func(event deadletter.Event) bool {
-		return event.Kind == deadletter.EventReplay && event.At.Equal(r.started) && !event.At.Equal(letter.LastFailedAt)
-	})
+func (p *pass) copyOf(ctx context.Context, c *candidate, to target) (deadletter.Envelope, telemetry.Span) {
+	letter := c.letter
+	if letter.Origin.Queue = to.name; p.options.Edited != nil {
+		letter.Message = *p.options.Edited
+		letter.Message.Headers = letter.Message.Headers.Without(deadletter.IsBookkeeping)
+	}
+	replayed := letter.Replayed(p.started)
+	span := p.telemetry.BeginReplay(ctx, &replayed)
+	to.address(&replayed)
+	if c.wave != nil && c.batch.lane.hasJournal {
+		marked := replayed
+		marked.Message.Headers = append(slices.Clip(replayed.Message.Headers), deadletter.Header{Name: receipt.Header, Value: c.wave.id})
+		if copied, fits := intake.Encode(p.broker.Driver(), to.destination(), &marked); fits {
+			return copied, span
+		}
+	}
+	copied, _ := intake.Encode(p.broker.Driver(), to.destination(), &replayed)
+	return copied, span
 }

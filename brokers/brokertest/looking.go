@@ -84,7 +84,7 @@ var lookingChangesNothing = []testCase{
 		var operators sync.WaitGroup
 		for _, broker := range []*brokers.Broker{e.open(t), e.open(t)} {
 			operators.Go(func() {
-				report, err := triage.Replay(t.Context(), broker, e.dlq, triage.ReplayOptions{})
+				report, err := triage.Replay(t.Context(), broker, e.dlq, triage.ReplayOptions{Canary: triage.CanaryOff})
 				if err != nil {
 					t.Log("an operator may be told to wait:", err)
 				}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -123,8 +124,8 @@ func TestSixReasonsOnRabbitMQ(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
 		failOrders(t, host.URL)
 		host.Dial(t).DeadLetterEachWay("orders.dlq")
-		before := host.Names(t, "queues")
-		t.Cleanup(func() { rig.Equal(t, "queues", host.Names(t, "queues"), before) })
+		want := slices.Sorted(slices.Values(append(host.Names(t, "queues"), "orders.audit-trail")))
+		t.Cleanup(func() { rig.Equal(t, "queues", host.Names(t, "queues"), want) })
 		runScript(t, "reasons", "TAILRACE_BROKER="+host.URL, "WRONG_PASSWORD="+strings.Replace(host.URL, ":guest@", ":hunter2@", 1))
 	})
 }

@@ -10,14 +10,16 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
+	"unicode"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	_ "github.com/tailrace-go/tailrace/brokers/all" // The command speaks to any broker.
-	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/safetext"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 const (
@@ -35,6 +37,7 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 type app struct {
 	brokerURL string
 	json      bool
+	redaction triage.Redaction
 	out       *bufio.Writer
 	status    io.Writer
 
@@ -52,7 +55,7 @@ func Main() int {
 	defer stop()
 	context.AfterFunc(ctx, stop) // A second signal kills.
 
-	a := &app{out: bufio.NewWriter(os.Stdout), status: os.Stderr}
+	a := &app{out: bufio.NewWriterSize(os.Stdout, 64<<10), status: os.Stderr}
 	command, err := a.rootCommand().ExecuteContextC(ctx)
 	outputErr := a.out.Flush()
 	if errors.Is(outputErr, syscall.EPIPE) && (err == nil || errors.Is(err, outputErr)) { // as with | head
@@ -71,6 +74,8 @@ func Main() int {
 		status, text = exitUsage, fmt.Sprintf("%v (see '%s --help')", err, command.CommandPath())
 	case ctx.Err() != nil:
 		text = "interrupted"
+	case errors.Is(err, triage.ErrNoAudit):
+		text += "; grant that, or pass --no-audit"
 	case a.broker != nil && !a.announced:
 		text = fmt.Sprintf("%s: %v", a.broker, err)
 	}
@@ -81,20 +86,54 @@ func Main() int {
 func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "tailrace",
-		Short: "List, show and replay dead letters",
-		Long: `List, show and replay dead letters.
+		Short: "Diagnose, replay and move dead letters",
+		Long: `Diagnose, replay and move dead letters, whichever framework parked them.
 
 The broker is --broker, or else $TAILRACE_BROKER, or else sqlite:tailrace.db if
-that file exists. The exit status is 0, 1 on failure, and 2 on wrong usage.`,
+that file exists. The exit status is 0, 1 on failure or a finding, and 2 on wrong usage.`,
+		Example: `  tailrace queues
+  tailrace triage orders.dlq
+  tailrace replay orders.dlq --reason exhausted`,
 		SilenceErrors:      true,
 		SilenceUsage:       true,
 		DisableSuggestions: true, // They would break an error over several lines.
-		PersistentPreRun:   func(*cobra.Command, []string) { a.running = true },
+		PersistentPreRunE: func(command *cobra.Command, _ []string) error {
+			// Flags add to these, so that one cannot uncover what the environment hides.
+			a.redaction.Headers = append(a.redaction.Headers, listFromEnv("TAILRACE_REDACT_HEADERS")...)
+			a.redaction.Fields = append(a.redaction.Fields, listFromEnv("TAILRACE_REDACT_FIELDS")...)
+			err := cmp.Or(refuseEmptyFlags(command), command.ValidateRequiredFlags(), command.ValidateFlagGroups())
+			a.running = err == nil
+			return err
+		},
 	}
-	root.PersistentFlags().StringVar(&a.brokerURL, "broker", "", "the broker's `URL`, such as amqp://user:password@host/vhost or sqlite:PATH")
-	root.PersistentFlags().BoolVar(&a.json, "json", false, "print JSON, one value per line")
-	root.AddCommand(a.listCommand(), a.showCommand(), a.replayCommand())
+	flags := root.PersistentFlags()
+	flags.StringVar(&a.brokerURL, "broker", "", "the broker's `URL`, such as amqp://user:password@host/vhost or sqlite:PATH")
+	flags.BoolVar(&a.json, "json", false, "print JSON, one value per line")
+	flags.StringSliceVar(&a.redaction.Headers, "redact-header", nil, "hide the value of the header with this `NAME`; also $TAILRACE_REDACT_HEADERS")
+	flags.StringSliceVar(&a.redaction.Fields, "redact-field", nil, "hide the JSON field with this `NAME` or dotted path; also $TAILRACE_REDACT_FIELDS")
+
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+		for _, command := range commands {
+			command.GroupID = title
+			root.AddCommand(command)
+		}
+	}
+	cobra.EnableCommandSorting = false
+	group("Look",
+		a.queuesCommand(), a.triageCommand(), a.listCommand(), a.showCommand(), a.findCommand(), a.auditCommand(), a.exportCommand(),
+	)
+	group("Change",
+		a.replayCommand(), a.discardCommand(), a.importCommand(), a.moveCommand(), a.pauseCommand(), a.resumeCommand(),
+	)
+	group("Keep watch",
+		a.watchCommand(), a.checkCommand(),
+	)
 	return root
+}
+
+func listFromEnv(name string) []string {
+	return strings.FieldsFunc(os.Getenv(name), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 }
 
 func (a *app) connect(ctx context.Context) (err error) {
@@ -132,24 +171,15 @@ func positional(more bool, names ...string) cobra.PositionalArgs {
 	}
 }
 
-// reasonsFlag collects --reason, repeated or comma-separated.
-type reasonsFlag struct{ names []string }
-
-func (f *reasonsFlag) addTo(command *cobra.Command) {
-	command.Flags().StringSliceVar(&f.names, "reason", nil,
-		"only letters with this `REASON`: permanent, exhausted, rejected, expired, maxlen, delivery_limit or unknown")
-}
-
-func (f *reasonsFlag) parse(command *cobra.Command) (reasons []deadletter.Reason, err error) {
-	if len(f.names) == 0 && command.Flags().Changed("reason") { // an unset shell variable, say
-		return nil, usagef("--reason is empty")
+// forThisBroker makes a printed command reach the broker that was named by --broker. A
+// URL with a password or options is not printed, and stands as $TAILRACE_BROKER instead.
+func (a *app) forThisBroker(command string) string {
+	if a.brokerURL == "" {
+		return command
 	}
-	for _, name := range f.names {
-		reason, err := deadletter.ParseReason(name)
-		if err != nil {
-			return nil, usageError{err}
-		}
-		reasons = append(reasons, reason)
+	url := safetext.ShellWord(a.brokerURL)
+	if strings.ContainsAny(a.brokerURL, "@?") {
+		url = `"${TAILRACE_BROKER:?}"`
 	}
-	return reasons, nil
+	return "tailrace --broker " + url + strings.TrimPrefix(command, "tailrace")
 }

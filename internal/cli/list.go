@@ -18,45 +18,44 @@ import (
 )
 
 func (a *app) listCommand() *cobra.Command {
-	var reasons reasonsFlag
-	var limit uint
 	command := &cobra.Command{
 		Use:   "list QUEUE",
 		Short: "List the letters in a parking queue",
 		Example: `  tailrace list orders.dlq
-  tailrace list orders.dlq --reason expired,maxlen --json`,
-		Args: positional(false, "QUEUE"),
-		RunE: func(command *cobra.Command, args []string) error {
-			parsed, err := reasons.parse(command)
-			if err != nil {
-				return err
-			}
-			return a.list(command.Context(), args[0], triage.Filter{Reasons: parsed}, limit)
-		},
+  tailrace list orders.dlq --reason expired,maxlen --since 2h --json
+  tailrace list orders.dlq --where 'payload.customer.country == "NL"'`,
+		Args:              positional(false, "QUEUE"),
+		ValidArgsFunction: a.completeQueue(),
 	}
-	reasons.addTo(command)
-	command.Flags().UintVar(&limit, "limit", 0, "stop after `N` letters (default all)")
+	filters := addFilterFlags(command)
+	command.RunE = func(command *cobra.Command, args []string) error {
+		filter, err := filters.parse(command, nil)
+		if err != nil {
+			return err
+		}
+		return a.list(command.Context(), args[0], filter)
+	}
 	return command
 }
 
 // tableRows bounds the memory that lining up columns takes.
 const tableRows = 1000
 
-func (a *app) list(ctx context.Context, queue string, filter triage.Filter, limit uint) error {
+func (a *app) list(ctx context.Context, queue string, filter triage.Filter) error {
 	if err := a.connect(ctx); err != nil {
 		return err
 	}
-	table := tabwriter.NewWriter(a.out, 0, 0, 2, ' ', 0)
+	table := newTable(a.out)
 	defer table.Flush()
-	var total uint
+	total := 0
 	counts := map[deadletter.Reason]int{}
 	for letter, err := range triage.Scan(ctx, a.broker, queue, filter) {
 		if err != nil {
 			return err
 		}
 		a.announce()
-		if a.json {
-			err = a.printJSON(letter)
+		if letter = a.redaction.Apply(&letter); a.json {
+			err = a.printLetterJSON(&letter)
 		} else {
 			err = printRow(table, &letter, total)
 		}
@@ -64,19 +63,17 @@ func (a *app) list(ctx context.Context, queue string, filter triage.Filter, limi
 			return err
 		}
 		counts[letter.Reason]++
-		if total++; total == limit {
-			break
-		}
+		total++
 	}
 	a.announce()
 	if err := cmp.Or(table.Flush(), a.out.Flush()); err != nil || a.json {
 		return err
 	}
-	fmt.Fprintln(a.status, summarize(counts, total == limit && limit > 0))
+	fmt.Fprintln(a.status, summarize(counts)+unlessZero(total == 0 || total != filter.Limit, "; stopped at --limit"))
 	return nil
 }
 
-func printRow(table *tabwriter.Writer, letter *deadletter.Letter, row uint) error {
+func printRow(table *tabwriter.Writer, letter *deadletter.Letter, row int) error {
 	if row == 0 {
 		fmt.Fprintln(table, "ID\tREASON\tATTEMPTS\tLAST FAILED\tORIGIN\tMESSAGE\tERROR")
 	}
@@ -101,7 +98,7 @@ func formatOrigin(origin *deadletter.Origin) string {
 	return text
 }
 
-func summarize(counts map[deadletter.Reason]int, limited bool) string {
+func summarize(counts map[deadletter.Reason]int) string {
 	total, parts := 0, []string{}
 	for _, reason := range slices.Sorted(maps.Keys(counts)) {
 		total += counts[reason]
@@ -110,9 +107,6 @@ func summarize(counts map[deadletter.Reason]int, limited bool) string {
 	summary := countLetters(total)
 	if total > 0 {
 		summary += ": " + strings.Join(parts, ", ")
-	}
-	if limited {
-		summary += "; stopped at --limit"
 	}
 	return summary
 }

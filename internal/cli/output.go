@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"regexp"
+	"io"
 	"strconv"
 	"strings"
+	"text/tabwriter"
 	"time"
-	"unicode/utf8"
 
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/safetext"
@@ -16,31 +16,35 @@ import (
 
 const unknown = "unknown"
 
-// terminalControls are the ones that JSON lets through unescaped.
-var terminalControls = regexp.MustCompile(`[\x{7f}-\x{9f}\x{202a}-\x{202e}\x{2066}-\x{2069}]`)
-
 func (a *app) printJSON(value any) error {
 	line, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	if !isPlainASCII(line) {
-		line = terminalControls.ReplaceAllFunc(line, func(control []byte) []byte {
-			r, _ := utf8.DecodeRune(control)
-			return fmt.Appendf(nil, `\u%04x`, r)
-		})
-	}
-	_, err = a.out.Write(append(line, '\n'))
-	return err
+	return a.printJSONLine(line)
 }
 
-func isPlainASCII(text []byte) bool {
-	for _, b := range text {
-		if b >= 0x7f {
-			return false
+func printEach[T any](a *app, values []T) error {
+	for i := range values {
+		if err := a.printJSON(&values[i]); err != nil {
+			return err
 		}
 	}
-	return true
+	return nil
+}
+
+// printLetterJSON is printJSON at the speed that a whole queue needs.
+func (a *app) printLetterJSON(letter *deadletter.Letter) error {
+	line, err := letter.AppendJSON(a.out.AvailableBuffer())
+	if err != nil {
+		return err
+	}
+	return a.printJSONLine(line)
+}
+
+func (a *app) printJSONLine(line []byte) error {
+	_, _ = a.out.Write(safetext.JSON(line)) // The next write repeats its error.
+	return a.out.WriteByte('\n')
 }
 
 // cell makes text fit for one cell of a table.
@@ -73,12 +77,16 @@ func formatQueue(queue string, inferred bool) string {
 	return cmp.Or(safetext.Line(queue), unknown)
 }
 
-func countLetters(n int) string {
-	if n == 1 {
-		return "1 letter"
+func countLetters(n int) string { return countOf(n, "letter") }
+
+func countOf(n int, thing string) string {
+	if n != 1 {
+		thing += "s"
 	}
-	return strconv.Itoa(n) + " letters"
+	return strconv.Itoa(n) + " " + thing
 }
+
+func newTable(out io.Writer) *tabwriter.Writer { return tabwriter.NewWriter(out, 0, 0, 2, ' ', 0) }
 
 func indent(text string) string {
 	return "  " + strings.ReplaceAll(strings.TrimRight(text, "\n"), "\n", "\n  ") + "\n"

@@ -1,178 +1,132 @@
 package cli
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
-	"slices"
-	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/tailrace-go/tailrace/triage"
 )
 
-type replayFlags struct {
-	options     triage.ReplayOptions
-	yes, dryRun bool
-}
-
 func (a *app) replayCommand() *cobra.Command {
-	var reasons reasonsFlag
-	var flags replayFlags
+	var options triage.ReplayOptions
+	var canary, noCanary bool
+	var maxBacklog uint32
 	command := &cobra.Command{
 		Use:   "replay QUEUE [ID...]",
 		Short: "Send letters back to the subscription where they failed",
 		Long: `Send letters back to the subscription where they failed, with a full set of attempts.
 
-Name letters by id, by message id or by --reason. With none of those, it takes
-maxlen and exhausted. It shows its plan and asks, unless --yes. A letter is
-removed only after its copy is confirmed, so it is safe to interrupt.
+With no reason, cause or id named, it takes maxlen and exhausted. It prints its plan
+and asks, unless --yes. A letter is removed only after its copy is confirmed, so it is
+safe to interrupt and to run again. It waits while the target's backlog is high.
 
-Many frameworks record only the topic or exchange that a letter came from. A
-replay there reaches every group, so with --yes it also needs --fan-out.`,
-		Example: `  tailrace replay orders.dlq --reason exhausted
-  tailrace replay orders.dlq 3fa85f6457174562 --yes
+Over 100 letters go in waves: 4 of each cause, then twice as many each time, until a
+cause fails again or stays silent. Tailrace routes report how they did. For other
+consumers it waits --settle after each wave, and looks for letters that came back.
+
+A plan warns of letters that would reach every group of a topic, and of origins that
+could be forged. With --yes those need --fan-out, and --origin or --trust-origins.`,
+		Example: `  tailrace replay orders.dlq
+  tailrace replay orders.dlq --cause 5d41402abc --rate 50 --yes
+  tailrace replay orders.dlq 3fa85f6457174562 --edit
   tailrace replay orders-dlt --reason rejected --fan-out --yes`,
-		Args: positional(true, "QUEUE"),
-		RunE: func(command *cobra.Command, args []string) (err error) {
-			if flags.options.Reasons, err = reasons.parse(command); err != nil {
+		Args:              positional(true, "QUEUE"),
+		ValidArgsFunction: a.completeQueue(),
+	}
+	filters, flags, edits := addFilterFlags(command), addChangeFlags(command), addEditFlags(command)
+	set := command.Flags()
+	set.StringVar(&options.To, "to", "", "send to this `QUEUE` instead of each letter's origin")
+	set.StringVar(&options.ToTopic, "to-topic", "", "send to every group of this `TOPIC` or exchange instead")
+	set.BoolVar(&options.FanOut, "fan-out", false, "also take letters whose origin is a whole topic or exchange, and so reach every group")
+	set.BoolVar(&options.TrustOrigins, "trust-origins", false, "also take letters whose origin only their own headers tie to this queue")
+	set.BoolVar(&options.Force, "force", false, "also take letters that were already replayed three times")
+	set.Float64Var(&options.Rate, "rate", 0, "send at most `N` letters a second")
+	set.Uint32Var(&maxBacklog, "max-backlog", 0, "wait while the target holds `N` messages (default 10000, or less under a length limit)")
+	set.BoolVar(&canary, "canary", false, "send in waves, however few the letters are")
+	set.BoolVar(&noCanary, "no-canary", false, "do not send in waves")
+	set.Var((*ageFlag)(&options.Patience), "patience", "give up on a target that makes no progress for this long (default 30s)")
+	set.Var((*ageFlag)(&options.Settle), "settle", "how long letters get to come back from a consumer without receipts (default 10s)")
+	command.MarkFlagsMutuallyExclusive("to", "to-topic")
+	command.MarkFlagsMutuallyExclusive("canary", "no-canary")
+	command.RunE = func(command *cobra.Command, args []string) (err error) {
+		if options.Filter, err = filters.parse(command, args[1:]); err != nil {
+			return err
+		}
+		const highestRate = 1e9
+		switch {
+		case set.Changed("rate") && !(options.Rate > 0 && options.Rate <= highestRate):
+			return usagef("--rate must be a number above 0")
+		case set.Changed("max-backlog") && maxBacklog == 0:
+			return usagef("--max-backlog must be above 0")
+		case edits.wanted() && len(options.IDs) != 1:
+			return usagef("an edit takes one ID")
+		case canary:
+			options.Canary = triage.CanaryOn
+		case noCanary:
+			options.Canary = triage.CanaryOff
+		}
+		options.MaxBacklog, options.Operator = int(maxBacklog), *flags.operator
+		if !flags.yes { // The plan shows both, and the answer to it is the consent.
+			options.FanOut, options.TrustOrigins = true, true
+		}
+		if err := a.connect(command.Context()); err != nil {
+			return err
+		}
+		if edits.wanted() {
+			if options.Edited, err = a.edit(command.Context(), args[0], options.Filter, edits); err != nil {
 				return err
 			}
-			flags.options.IDs = append(flags.options.IDs, args[1:]...)
-			switch changed := command.Flags().Changed; {
-			case slices.Contains(flags.options.IDs, "") || changed("id") && len(flags.options.IDs) == 0:
-				return usagef("an ID is empty")
-			case changed("to") && flags.options.To == "":
-				return usagef("--to is empty")
-			case changed("to-topic") && flags.options.ToTopic == "":
-				return usagef("--to-topic is empty")
-			case changed("to") && changed("to-topic"):
-				return usagef("pass --to or --to-topic, not both")
-			}
-			return a.replay(command.Context(), args[0], flags)
-		},
+		}
+		return a.replay(command.Context(), args[0], options, flags)
 	}
-	reasons.addTo(command)
-	command.Flags().StringArrayVar(&flags.options.IDs, "id", nil, "only the letter with this `ID` or message id; the same as an argument")
-	command.Flags().StringVar(&flags.options.To, "to", "", "send to this `QUEUE` instead of each letter's origin")
-	command.Flags().StringVar(&flags.options.ToTopic, "to-topic", "", "send to every group of this `TOPIC` or exchange instead")
-	command.Flags().BoolVar(&flags.options.FanOut, "fan-out", false, "also take letters whose origin is a whole topic or exchange, and so reach every group")
-	command.Flags().BoolVar(&flags.options.Force, "force", false, "also take letters that were already replayed three times")
-	command.Flags().BoolVarP(&flags.yes, "yes", "y", false, "do not ask")
-	command.Flags().BoolVar(&flags.dryRun, "dry-run", false, "only print the plan")
 	return command
 }
 
-func (a *app) replay(ctx context.Context, queue string, flags replayFlags) error {
-	if err := a.connect(ctx); err != nil {
-		return err
-	}
-	if flags.yes && !flags.dryRun {
-		return a.conclude(triage.Replay(ctx, a.broker, queue, flags.options))
-	}
-	if !flags.yes { // The plan shows the fan-out, and the answer to it is the consent.
-		flags.options.FanOut = true
-	}
-	plan, err := triage.PlanReplay(ctx, a.broker, queue, flags.options)
+func (a *app) replay(ctx context.Context, queue string, options triage.ReplayOptions, flags *changeFlags) error {
+	var bar progress
+	options.Progress = func(p triage.Progress) { bar.setWaiting(p.Replayed, p.Waiting) }
+	plan, err := triage.PlanReplay(ctx, a.broker, queue, options)
 	if err != nil {
 		return err
 	}
 	a.announce()
-	if flags.dryRun || plan.Replayed == 0 {
-		return cmp.Or(a.printReport(plan.Report, "would replay", "would leave"), unfinished(plan.Report))
+	if flags.dryRun {
+		return cmp.Or(a.printReport(&plan.Report, planned), unfinished(&plan.Report))
 	}
-	printGroups(a.status, plan.Report, "will replay", "will leave")
-	if err := a.confirm(ctx, fmt.Sprintf("Replay %s?", countLetters(plan.Replayed))); err != nil {
-		return err
+	if plan.Replayed > 0 {
+		printGroups(a.status, &plan.Report, intended)
 	}
-	return a.conclude(plan.Run(ctx))
-}
-
-func (a *app) confirm(ctx context.Context, question string) error {
-	fmt.Fprintf(a.status, "%s [y/N] ", question)
-	answers := make(chan string, 1)
-	go func() {
-		line, _ := bufio.NewReader(os.Stdin).ReadString('\n') // No answer is a no.
-		answers <- strings.ToLower(strings.TrimSpace(line))
-	}()
-	var answer string
-	select {
-	case answer = <-answers:
-	case <-ctx.Done():
+	if plan.Replayed > 0 && !flags.yes {
+		if err := a.confirm(ctx, fmt.Sprintf("Replay %s?", countLetters(plan.Replayed)), "replayed"); err != nil {
+			return err
+		}
 	}
-	interactive := term.IsTerminal(int(os.Stdin.Fd()))
-	if !interactive || ctx.Err() != nil {
-		fmt.Fprintln(a.status)
+	bar = a.newProgress("replay", max(1, plan.Replayed))
+	began := time.Now()
+	report, err := plan.Run(ctx)
+	bar.clear()
+	if ctx.Err() != nil {
+		fmt.Fprintf(a.status, "stopping after %v; run it again for the rest\n", time.Since(began).Round(time.Second))
 	}
-	switch {
-	case answer == "y" || answer == "yes":
-		return nil
-	case answer == "" && !interactive:
-		return usagef("nothing was replayed: there is no terminal to ask on, so pass --yes")
-	default:
-		return errors.New("nothing was replayed")
-	}
-}
-
-func (a *app) conclude(report triage.Report, err error) error {
-	if err != nil && len(report.Groups) == 0 {
-		return err
-	}
-	a.announce()
-	return cmp.Or(err, a.printReport(report, "replayed", "left"), unfinished(report))
+	return cmp.Or(a.printReport(&report, done), err, unfinished(&report))
 }
 
 // unfinished fails a replay that did not do all that it was asked to.
-func unfinished(report triage.Report) error {
-	if len(report.UnknownIDs) > 0 {
-		return fmt.Errorf("no matching letter has the id or message id %q", report.UnknownIDs)
-	}
+func unfinished(report *triage.Report) error {
 	for _, group := range report.Groups {
 		if group.LeftBecause != "" && group.LeftBecause != triage.NeedsDecision {
-			return errors.New("some of the selected letters stay parked")
+			return cmp.Or(unknownIDs(report.UnknownIDs), errors.New("some of the selected letters stay parked"))
 		}
 	}
-	return nil
-}
-
-func (a *app) printReport(report triage.Report, replayed, left string) error {
-	if a.json {
-		return a.printJSON(report)
-	}
-	printGroups(a.out, report, replayed, left)
-	return a.out.Flush()
-}
-
-func printGroups(out io.Writer, report triage.Report, replayed, left string) {
-	if report.Replayed == 0 {
-		fmt.Fprintln(out, replayed, countLetters(0))
-	}
-	for _, group := range report.Groups {
-		letters := fmt.Sprintf("%s (%s)", countLetters(group.Count), group.Reason)
-		target := formatQueue(group.Target, group.Inferred)
-		reach := ""
-		if group.FanOut {
-			target, reach = "topic "+target, ", which reaches every group"
-		}
-		switch group.LeftBecause {
-		case "":
-			fmt.Fprintf(out, "%s %s to %s%s\n", replayed, letters, target, reach)
-		case triage.NeedsConsent:
-			fmt.Fprintf(out, "%s %s: its origin is %s%s; pass --fan-out, --to QUEUE or --to-topic TOPIC\n", left, letters, target, reach)
-		case triage.NeedsDecision:
-			fmt.Fprintf(out, "%s %s: %s, then pass --reason %s\n", left, letters, group.Reason.Remedy(), group.Reason)
-		case triage.ReplayedOften:
-			fmt.Fprintf(out, "%s %s: already replayed three times; pass --force\n", left, letters)
-		case triage.NoTarget:
-			fmt.Fprintf(out, "%s %s: its origin is %s; pass --to QUEUE or --to-topic TOPIC\n", left, letters, target)
-		case triage.NotStored:
-			fmt.Fprintf(out, "%s %s: %s did not store them\n", left, letters, target)
+	for _, canary := range report.Canaries {
+		if canary.Verdict == triage.Failed || canary.Verdict == triage.Silent {
+			return fmt.Errorf("the last wave of cause %s was sent, and its verdict is: %s", canary.Cause, canary.Verdict)
 		}
 	}
+	return unknownIDs(report.UnknownIDs)
 }

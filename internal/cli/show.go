@@ -1,14 +1,16 @@
 package cli
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/hex"
+	"encoding/json"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
-	"text/tabwriter"
 	"time"
 	"unicode/utf8"
 
@@ -26,49 +28,79 @@ const (
 )
 
 func (a *app) showCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:     "show QUEUE ID",
-		Short:   "Tell one letter's story",
-		Long:    "Tell one letter's story. ID is a letter's id, or a message id, which several letters may share.",
-		Example: "  tailrace show orders.dlq 3fa85f6457174562",
-		Args:    positional(false, "QUEUE", "ID"),
-		RunE:    func(command *cobra.Command, args []string) error { return a.show(command.Context(), args[0], args[1]) },
+	var payloadOnly bool
+	command := &cobra.Command{
+		Use:   "show QUEUE [ID]",
+		Short: "Tell a letter's story",
+		Long: `Tell a letter's story: its timeline, error, stack, trace, headers and payload.
+ID is a letter's id, or a message id, which several letters may share. Filters can stand in for it.`,
+		Example: `  tailrace show orders.dlq 3fa85f6457174562
+  tailrace show orders.dlq --cause 5d41402abc --limit 1
+  tailrace show orders.dlq order-1041 --payload > payload.bin`,
+		ValidArgsFunction: a.completeQueue(),
+		Args: func(command *cobra.Command, args []string) error {
+			if len(args) == 1 && slices.ContainsFunc(filterNames, command.Flags().Changed) {
+				return positional(false, "QUEUE")(command, args)
+			}
+			return positional(false, "QUEUE", "ID")(command, args)
+		},
 	}
+	filters := addFilterFlags(command)
+	command.Flags().BoolVar(&payloadOnly, "payload", false, "write only the first letter's payload, byte for byte unless to a terminal")
+	command.RunE = func(command *cobra.Command, args []string) error {
+		filter, err := filters.parse(command, args[1:])
+		if err != nil {
+			return err
+		}
+		if payloadOnly {
+			filter.Limit = 1
+		}
+		return a.show(command.Context(), args[0], filter, payloadOnly)
+	}
+	return command
 }
 
-func (a *app) show(ctx context.Context, queue, id string) error {
+func (a *app) show(ctx context.Context, queue string, filter triage.Filter, payloadOnly bool) error {
 	if err := a.connect(ctx); err != nil {
 		return err
 	}
 	found := false
-	for letter, err := range triage.Scan(ctx, a.broker, queue, triage.Filter{IDs: []string{id}}) {
+	for letter, err := range triage.Scan(ctx, a.broker, queue, filter) {
 		if err != nil {
 			return err
 		}
 		a.announce()
-		if a.json {
-			if err := a.printJSON(letter); err != nil {
-				return err
-			}
-		} else {
-			if found {
-				fmt.Fprintln(a.out)
-			}
-			printLetter(a.out, &letter)
+		cause := triage.CauseOf(&letter)
+		switch letter = a.redaction.Apply(&letter); {
+		case payloadOnly && isTerminal(os.Stdout):
+			_, err = fmt.Fprintln(a.out, safetext.Block(string(letter.Message.Payload)))
+		case payloadOnly:
+			_, err = a.out.Write(letter.Message.Payload)
+		case a.json:
+			err = a.printLetterJSON(&letter)
+		default:
+			fmt.Fprint(a.out, unlessZero(!found, "\n"))
+			printLetter(a.out, &letter, cause)
 		}
-		found = true
+		if found = true; err != nil {
+			return err
+		}
 	}
-	if !found {
-		return fmt.Errorf("no letter in %q has the id or message id %q", queue, id)
+	switch {
+	case found:
+		return nil
+	case len(filter.IDs) == 1:
+		return fmt.Errorf("no letter in %q has the id or message id %q", queue, filter.IDs[0])
+	default:
+		return fmt.Errorf("no letter in %q matches", queue)
 	}
-	return nil
 }
 
-func printLetter(out io.Writer, letter *deadletter.Letter) {
+func printLetter(out io.Writer, letter *deadletter.Letter, cause string) {
 	origin, failure, p := &letter.Origin, &letter.Error, &letter.Message.Properties
 	printFields(out, "", [][2]string{
 		{"Letter", letter.ID}, {"Message", cmp.Or(letter.MessageID, unknown)},
-		{"Business id", letter.BusinessID}, {"Reason", string(letter.Reason)}, {"Remedy", letter.Reason.Remedy()},
+		{"Business id", letter.BusinessID}, {"Reason", string(letter.Reason)}, {"Cause", cause}, {"Remedy", letter.Reason.Remedy()},
 		{"Attempts", formatAttempts(letter.Attempts)}, {"Replays", fmt.Sprint(letter.Replays)},
 		{"First failed", formatTime(letter.FirstFailedAt, preciseTime)}, {"Last failed", formatTime(letter.LastFailedAt, preciseTime)},
 		{"Trace", letter.TraceID}, {"Dialect", string(letter.Dialect)},
@@ -83,14 +115,14 @@ func printLetter(out io.Writer, letter *deadletter.Letter) {
 		{"message", failure.Message}, {"class", string(failure.Class)}, {"rule", failure.Rule}, {"type", failure.Type},
 	})
 	if failure.Stack != "" {
-		fmt.Fprint(out, "\nStack\n", indent(safetext.Block(failure.Stack)))
+		fmt.Fprint(out, "\n", bold("Stack"), "\n", indent(safetext.Block(failure.Stack)))
 	}
 
-	var history [][2]string
-	for _, event := range slices.Backward(letter.History) {
-		history = append(history, [2]string{formatTime(event.At, preciseTime), describeEvent(event)})
+	var timeline [][2]string
+	for _, step := range triage.Timeline(letter) {
+		timeline = append(timeline, [2]string{formatTime(step.At, preciseTime), describeStep(step)})
 	}
-	printFields(out, "History", history)
+	printFields(out, "Timeline", timeline)
 	printHeaders(out, "Failure headers", letter.FailureHeaders, failure.Stack)
 	printHeaders(out, "Headers", letter.Message.Headers, "")
 	printFields(out, "Properties", [][2]string{
@@ -134,41 +166,28 @@ func printFields(out io.Writer, title string, fields [][2]string) {
 	fields = slices.DeleteFunc(fields, func(field [2]string) bool { return field[1] == "" })
 	margin := ""
 	if title != "" && len(fields) > 0 {
-		fmt.Fprintf(out, "\n%s\n", title)
+		fmt.Fprintf(out, "\n%s\n", bold(title))
 		margin = "  "
 	}
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	table := newTable(out)
 	defer table.Flush()
 	for _, field := range fields {
 		fmt.Fprintf(table, "%s%s\t%s\n", margin, safetext.Line(field[0]), safetext.Line(field[1]))
 	}
 }
 
-func describeEvent(event deadletter.Event) string {
-	switch event.Kind {
-	case deadletter.EventAttempt:
-		text := fmt.Sprintf("attempt %d failed (%s): %s", event.Attempt, event.Class, event.Error)
-		if !event.RetryAt.IsZero() {
-			text += fmt.Sprintf("; retry in %v", event.RetryAt.Sub(event.At).Round(time.Millisecond))
-		}
-		return text
-	case deadletter.EventDeath:
-		text := fmt.Sprintf("dead-lettered from %s: %s", cmp.Or(event.Queue, "an unknown queue"), event.Reason)
-		if event.Count > 1 {
-			text += fmt.Sprintf(", the first of %d times", event.Count)
-		}
-		if event.Error != "" {
-			text += ": " + event.Error
-		}
-		return text
-	case deadletter.EventReplay:
-		if parts := strings.Split(event.Traceparent, "-"); len(parts) > 1 {
-			return fmt.Sprintf("replayed to %s, leaving trace %s", event.Queue, parts[1])
-		}
-		return "replayed to " + event.Queue
-	default:
-		return string(event.Kind)
+func describeStep(step triage.Step) string {
+	text := step.Text
+	if step.Error != "" {
+		text += ": " + step.Error
 	}
+	if step.Wait > 0 {
+		text += fmt.Sprintf("; retry in %v", step.Wait)
+	}
+	if step.TraceID != "" {
+		text += ", leaving trace " + step.TraceID
+	}
+	return text
 }
 
 func describeValue(header deadletter.Header) string {
@@ -188,18 +207,22 @@ func describeValue(header deadletter.Header) string {
 
 func printPayload(out io.Writer, payload []byte) {
 	if payload == nil {
-		fmt.Fprint(out, "\nPayload (null)\n")
+		fmt.Fprint(out, "\n", bold("Payload"), " (null)\n")
 		return
 	}
-	fmt.Fprintf(out, "\nPayload (%d bytes)\n", len(payload))
+	fmt.Fprintf(out, "\n%s (%d bytes)\n", bold("Payload"), len(payload))
 	shown := shownText
 	if !utf8.Valid(payload) || slices.Contains(payload, 0) {
 		shown = shownBinary
 		fmt.Fprint(out, indent(hex.Dump(payload[:min(len(payload), shown)])))
+	} else if wide := 100; len(payload) > wide && len(payload) <= shown && json.Valid(payload) {
+		var laidOut bytes.Buffer
+		_ = json.Indent(&laidOut, payload, "", "  ") // It is valid.
+		fmt.Fprint(out, indent(safetext.Block(safetext.Fit(laidOut.String(), 8*shown))))
 	} else if len(payload) > 0 {
 		fmt.Fprint(out, indent(safetext.Block(string(payload[:min(len(payload), shown)]))))
 	}
 	if len(payload) > shown {
-		fmt.Fprintf(out, "  … %d more bytes; --json prints them all\n", len(payload)-shown)
+		fmt.Fprintf(out, "  … %d more bytes; --payload prints them all\n", len(payload)-shown)
 	}
 }

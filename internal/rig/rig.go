@@ -123,7 +123,9 @@ func OnlyLetter(tb testing.TB, broker *brokers.Broker, queue string) deadletter.
 // Replay replays the letters with a reason, and checks how many there were.
 func Replay(tb testing.TB, broker *brokers.Broker, queue string, reason deadletter.Reason, want int) {
 	tb.Helper()
-	report, err := triage.Replay(tb.Context(), broker, queue, triage.ReplayOptions{Filter: triage.Filter{Reasons: []deadletter.Reason{reason}}})
+	report, err := triage.Replay(tb.Context(), broker, queue, triage.ReplayOptions{
+		Filter: triage.Filter{Reasons: []deadletter.Reason{reason}}, Canary: triage.CanaryOff,
+	})
 	Must(tb, err)
 	Equal(tb, "replayed", report.Replayed, want)
 }

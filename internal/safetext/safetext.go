@@ -3,6 +3,8 @@
 package safetext
 
 import (
+	"bytes"
+	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
@@ -105,7 +107,7 @@ func WithoutPayload(s string, payload []byte) string {
 	return s
 }
 
-var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.,:/@%+][A-Za-z0-9_.,:/@%+=-]*$`)
+var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.,:/@%+-][A-Za-z0-9_.,:/@%+=-]*$`)
 
 // ShellWord quotes s as one argument of a command that a person may paste.
 func ShellWord(s string) string {
@@ -113,4 +115,19 @@ func ShellWord(s string) string {
 		return s
 	}
 	return "'" + strings.ReplaceAll(Line(s), "'", `'\''`) + "'"
+}
+
+// terminalControls are the ones that JSON lets through unescaped.
+var terminalControls = regexp.MustCompile(`[\x{7f}-\x{9f}\x{202a}-\x{202e}\x{2066}-\x{2069}]`)
+
+// JSON escapes what a terminal would act on in encoded JSON, which keeps its meaning.
+func JSON(encoded []byte) []byte {
+	// Each of them starts with one of these bytes.
+	if bytes.IndexByte(encoded, 0x7f) < 0 && bytes.IndexByte(encoded, 0xc2) < 0 && bytes.IndexByte(encoded, 0xe2) < 0 {
+		return encoded
+	}
+	return terminalControls.ReplaceAllFunc(encoded, func(control []byte) []byte {
+		r, _ := utf8.DecodeRune(control)
+		return fmt.Appendf(nil, `\u%04x`, r)
+	})
 }

@@ -1,0 +1,147 @@
+package triage
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/intake"
+)
+
+const (
+	defaultBacklog = 10_000
+	// blindBacklog is for a queue that may have a length limit which cannot be seen.
+	blindBacklog = 100
+	// blindRate is for a target whose backlog cannot be seen.
+	blindRate = 500
+	// A backlog is polled quickly at first, since a fast consumer empties it within milliseconds.
+	quickestPoll, slowestPoll = 2 * time.Millisecond, 200 * time.Millisecond
+)
+
+// lane is a replay's way to one target.
+type lane struct {
+	target
+	batches []*batch
+	// observable is set if the target's backlog can be seen. If not, limiter may stand in for it.
+	observable bool
+	limiter    *rate.Limiter
+	// hasJournal is set for a Tailrace subscription, whose routes give receipts.
+	hasJournal bool
+	parksIn    string
+	// overflowed is set if some letters prove that the target has a length limit.
+	overflowed bool
+
+	// deepest is the most that the target was seen to hold, which no limit can be below.
+	deepest int
+	// lowest is the least that it has held since the last send, and movedAt is when it fell, or was sent to.
+	lowest  int
+	movedAt time.Time
+}
+
+func newLimiter(perSecond float64) *rate.Limiter {
+	if perSecond == 0 {
+		return nil
+	}
+	const burstsPerSecond = 20
+	return rate.NewLimiter(rate.Limit(perSecond), 1+int(min(perSecond/burstsPerSecond, math.MaxInt32-1)))
+}
+
+func (r *replay) openLanes(ctx context.Context) {
+	byTarget := map[target]*lane{}
+	_, hasJournals := r.broker.Driver().(driver.Journal)
+	for _, b := range r.batches {
+		l := byTarget[b.target()]
+		if l == nil {
+			l = &lane{target: b.target(), lowest: math.MaxInt}
+			described, err := describeQueue(ctx, r.broker, l.name) // If it is missing, sending says so.
+			l.observable, l.parksIn = err == nil, described.ParksIn
+			l.hasJournal = hasJournals && !l.topic && described.ParksIn != ""
+			if !l.observable && r.limiter == nil {
+				l.limiter = newLimiter(blindRate)
+			}
+			byTarget[l.target], r.lanes = l, append(r.lanes, l)
+		}
+		b.lane, l.batches, l.overflowed = l, append(l.batches, b), l.overflowed || b.Reason == deadletter.MaxLen
+	}
+}
+
+func (l *lane) stop(why Obstacle) {
+	for _, b := range l.batches {
+		b.stopped = cmp.Or(b.stopped, why)
+	}
+}
+
+// spend notes that n letters are being sent.
+func (l *lane) spend(shared *rate.Limiter, n int) {
+	if limiter := cmp.Or(shared, l.limiter); limiter != nil {
+		limiter.ReserveN(time.Now(), n)
+	}
+	l.lowest, l.movedAt = math.MaxInt, time.Now()
+}
+
+// look returns the target's state, and notes whether its backlog is falling.
+func (r *replay) look(ctx context.Context, l *lane) (driver.Queue, error) {
+	queue, err := describeQueue(ctx, r.broker, l.name)
+	if err != nil {
+		return queue, fmt.Errorf("cannot see the backlog of %q: %w", l.name, err)
+	}
+	if l.deepest = max(l.deepest, queue.Depth); queue.Depth < l.lowest {
+		l.lowest, l.movedAt = queue.Depth, time.Now()
+	}
+	return queue, nil
+}
+
+// ceiling is the backlog that a replay stays below. Under a length limit it leaves room for producers.
+func (r *replay) ceiling(l *lane, queue *driver.Queue) int {
+	switch chosen := r.options.MaxBacklog; {
+	case queue.Limit > 0:
+		return min(cmp.Or(chosen, defaultBacklog), queue.Limit-queue.Limit/5)
+	case chosen > 0:
+		return chosen
+	case !queue.LimitUnknown:
+		return defaultBacklog
+	case l.overflowed:
+		return max(1, min(defaultBacklog, l.deepest-l.deepest/5))
+	default:
+		return blindBacklog
+	}
+}
+
+// awaitRoom returns how many letters a target may be sent now. That is 0 if the deadline
+// came first, or if its backlog does not fall, which stops the lane. A zero deadline is none.
+func (r *replay) awaitRoom(ctx context.Context, l *lane, deadline time.Time) (int, error) {
+	for poll := quickestPoll; ; poll = min(2*poll, slowestPoll) {
+		room, wait, waiting := math.MaxInt, poll, ""
+		if limiter := cmp.Or(r.limiter, l.limiter); limiter != nil {
+			tokens := limiter.Tokens()
+			if room = max(0, int(tokens)); room == 0 {
+				missing := float64(limiter.Burst()) - tokens
+				wait = time.Duration(min(missing/float64(limiter.Limit()), 1)*float64(time.Second)) + time.Microsecond
+			}
+		}
+		if room > 0 && l.observable {
+			queue, err := r.look(ctx, l)
+			if err != nil {
+				return 0, err
+			}
+			room = min(room, max(0, r.ceiling(l, &queue)-queue.Depth))
+			waiting = fmt.Sprintf("room in %s, which holds %d", l.name, queue.Depth)
+			if room == 0 && time.Since(l.movedAt) > r.options.Patience {
+				l.stop(NoRoom)
+				return 0, nil
+			}
+		}
+		if room > 0 || !deadline.IsZero() && !time.Now().Before(deadline) {
+			return room, ctx.Err()
+		}
+		if r.progress(waiting); !intake.Sleep(ctx, wait) {
+			return 0, ctx.Err()
+		}
+	}
+}

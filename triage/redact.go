@@ -1,0 +1,224 @@
+package triage
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/tailrace-go/tailrace/deadletter"
+)
+
+// Redacted stands in place of what a [Redaction] hides.
+const Redacted = "[redacted]"
+
+// Redaction hides chosen values from those who look at letters. It never changes
+// what is stored or replayed. Names match in any letter case.
+type Redaction struct {
+	Headers []string
+	// Fields are names in a JSON payload, at any depth. A dotted one, such as
+	// card.number, matches the end of a path. A payload that is not JSON is hidden
+	// whole if it is binary or mentions one.
+	Fields []string
+}
+
+// IsZero reports whether it hides nothing.
+func (r Redaction) IsZero() bool { return len(r.Headers)+len(r.Fields) == 0 }
+
+// Apply returns the letter with the chosen values hidden, also where its errors, key or business id quote them.
+func (r Redaction) Apply(letter *deadletter.Letter) deadletter.Letter {
+	hidden := *letter
+	if r.IsZero() {
+		return hidden
+	}
+	pass := redactor{Redaction: r}
+	hidden.Message = pass.message(&letter.Message)
+	hidden.FailureHeaders = pass.headers(letter.FailureHeaders)
+	scrub := pass.scrubber()
+	if scrub == nil {
+		return hidden
+	}
+	hidden.Error.Message, hidden.Error.Stack = scrub(letter.Error.Message), scrub(letter.Error.Stack)
+	hidden.BusinessID = scrub(letter.BusinessID)
+	hidden.History = slices.Clone(letter.History)
+	for i := range hidden.History {
+		hidden.History[i].Error = scrub(hidden.History[i].Error)
+	}
+	scrubMessage(&hidden.Message, scrub)
+	scrubHeaders(hidden.FailureHeaders, scrub)
+	return hidden
+}
+
+// redactor notes the values that it hides.
+type redactor struct {
+	Redaction
+	secrets []string
+}
+
+func (r *redactor) message(message *deadletter.Envelope) deadletter.Envelope {
+	hidden := *message
+	hidden.Headers, hidden.Payload = r.headers(message.Headers), r.payload(message.Payload)
+	return hidden
+}
+
+func (r *redactor) headers(headers deadletter.Headers) deadletter.Headers {
+	headers = slices.Clone(headers)
+	for i, header := range headers {
+		if slices.ContainsFunc(r.Headers, func(name string) bool { return strings.EqualFold(name, header.Name) }) {
+			// An error may quote the token of "Bearer TOKEN" alone.
+			r.secrets = append(append(r.secrets, header.Text()), strings.Fields(header.Text())...)
+			headers[i].Value = Redacted
+		} else if table, nested := header.Value.(deadletter.Headers); nested {
+			headers[i].Value = r.headers(table)
+		}
+	}
+	return headers
+}
+
+func (r *redactor) payload(payload []byte) []byte {
+	if len(r.Fields) == 0 || len(payload) == 0 {
+		return payload
+	}
+	text := bytes.TrimPrefix(payload, byteOrderMark)
+	if json.Valid(text) {
+		return r.json(text, "")
+	}
+	if !utf8.Valid(text) || bytes.IndexByte(text, 0) >= 0 || r.mentioned(text) {
+		r.secrets = append(r.secrets, string(text))
+		return []byte(Redacted)
+	}
+	return payload
+}
+
+// mentioned reports whether a chosen field could be in the text, where its name may also be escaped.
+func (r *redactor) mentioned(text []byte) bool {
+	lower := bytes.ToLower(text)
+	return bytes.Contains(text, []byte(`\u`)) || slices.ContainsFunc(r.Fields, func(field string) bool {
+		return bytes.Contains(lower, []byte(strings.ToLower(field[strings.LastIndexByte(field, '.')+1:])))
+	})
+}
+
+// json replaces the chosen fields of a valid document, and leaves the rest as it is written.
+func (r *redactor) json(document []byte, path string) []byte {
+	if !r.mentioned(document) {
+		return document
+	}
+	walk := jsonWalk{redactor: r, document: document, decoder: json.NewDecoder(bytes.NewReader(document))}
+	walk.decoder.UseNumber()
+	walk.value(path)
+	return append(walk.out, document[walk.copied:]...)
+}
+
+func (r *redactor) chosen(path string) bool {
+	return slices.ContainsFunc(r.Fields, func(field string) bool {
+		at := len(path) - len(field)
+		return at > 0 && path[at-1] == '.' && strings.EqualFold(path[at:], field)
+	})
+}
+
+// jsonWalk reads a document that is known to be valid, so its decoder does not fail.
+type jsonWalk struct {
+	*redactor
+	document []byte
+	decoder  *json.Decoder
+	out      []byte
+	copied   int
+}
+
+func (w *jsonWalk) value(path string) {
+	before := int(w.decoder.InputOffset())
+	if w.chosen(path) {
+		var secret any
+		_ = w.decoder.Decode(&secret)
+		w.note(secret)
+		w.replace(before, Redacted)
+		return
+	}
+	token, _ := w.decoder.Token()
+	switch token := token.(type) {
+	case json.Delim:
+		for w.decoder.More() {
+			inner := path
+			if token == '{' {
+				name, _ := w.decoder.Token()
+				const longestPath = 1000 // Only its end is compared.
+				inner = path[max(0, len(path)-longestPath):] + "." + name.(string)
+			}
+			w.value(inner)
+		}
+		_, _ = w.decoder.Token()
+	case string: // Envelopes often carry JSON inside a string.
+		if inner := []byte(token); bytes.ContainsAny(inner, "{[") && json.Valid(inner) {
+			if hidden := w.json(inner, path); !bytes.Equal(hidden, inner) {
+				w.replace(before, string(hidden))
+			}
+		}
+	}
+}
+
+// replace puts a string in place of the value that was just read.
+func (w *jsonWalk) replace(before int, text string) {
+	start := len(w.document) - len(bytes.TrimLeft(w.document[before:], ":, \t\r\n"))
+	quoted, _ := json.Marshal(text) // A string always encodes.
+	w.out = append(append(w.out, w.document[w.copied:start]...), quoted...)
+	w.copied = int(w.decoder.InputOffset())
+}
+
+func (r *redactor) note(secret any) {
+	switch secret := secret.(type) {
+	case string:
+		r.secrets = append(r.secrets, secret)
+	case json.Number:
+		r.secrets = append(r.secrets, secret.String())
+	case []any:
+		for _, item := range secret {
+			r.note(item)
+		}
+	case map[string]any:
+		for _, field := range secret {
+			r.note(field)
+		}
+	}
+}
+
+// scrubber returns what hides the noted values in other texts, or nil if there are none.
+func (r *redactor) scrubber() func(string) string {
+	const shortest = 3 // Anything shorter matches by chance.
+	secrets := slices.DeleteFunc(r.secrets, func(secret string) bool { return len(secret) < shortest })
+	if len(secrets) == 0 {
+		return nil
+	}
+	slices.SortFunc(secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
+	pairs := make([]string, 0, 2*len(secrets))
+	for _, secret := range secrets {
+		pairs = append(pairs, secret, Redacted)
+	}
+	return strings.NewReplacer(pairs...).Replace
+}
+
+func scrubMessage(message *deadletter.Envelope, scrub func(string) string) {
+	if len(message.Key) > 0 {
+		message.Key = []byte(scrub(string(message.Key)))
+	}
+	scrubHeaders(message.Headers, scrub)
+}
+
+func scrubHeaders(headers deadletter.Headers, scrub func(string) string) {
+	for i, header := range headers {
+		if text := header.Text(); text != Redacted && scrub(text) != text {
+			headers[i].Value = scrub(text)
+		}
+	}
+}
+
+// parked is Apply for a message as it is parked, whose errors are in its headers.
+func (r Redaction) parked(message *deadletter.Envelope) deadletter.Envelope {
+	pass := redactor{Redaction: r}
+	hidden := pass.message(message)
+	if scrub := pass.scrubber(); scrub != nil {
+		scrubMessage(&hidden, scrub)
+	}
+	return hidden
+}

@@ -1,0 +1,99 @@
+package triage
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
+)
+
+// Reading is the state of a parking queue.
+type Reading struct {
+	Queue string `json:"queue"`
+	Depth int    `json:"depth"`
+	// Oldest is the earliest time that a letter was parked, as of ScannedAt. It is zero if none says.
+	Oldest time.Time `json:"oldest,omitzero"`
+	// Undated counts the letters that do not say when they were parked.
+	Undated   int       `json:"undated"`
+	ScannedAt time.Time `json:"scanned_at,omitzero"`
+}
+
+// Depth counts a parking queue's letters, and reads none.
+func Depth(ctx context.Context, broker *brokers.Broker, queue string) (int, error) {
+	described, err := describeQueue(ctx, broker, queue)
+	if err == nil && !described.Parking && described.ParksIn != "" && described.ParksIn == queue+".dlq" {
+		err = driver.NotParkingError(queue)
+	}
+	return described.Depth, err
+}
+
+// Watcher keeps track of parking queues. Depth is cheap to ask for, but finding the
+// oldest letter takes a scan, so it scans only when that letter may have changed, and
+// spends at most 2% of its time on a queue. It is safe for concurrent use.
+type Watcher struct {
+	broker *brokers.Broker
+	queues sync.Map // of *watched, by name
+}
+
+// NewWatcher returns a Watcher that has read nothing yet.
+func NewWatcher(broker *brokers.Broker) *Watcher { return &Watcher{broker: broker} }
+
+const (
+	// restRatio is how much longer a watcher rests than its last scan took.
+	restRatio = 50
+	// rescanAfter catches a queue that lost as many letters as it gained between two readings.
+	rescanAfter = time.Hour
+)
+
+type watched struct {
+	mu sync.Mutex
+	Reading
+	// stale is set once the oldest letter may have changed.
+	stale     bool
+	restUntil time.Time
+	// failure is that of the last scan.
+	failure error
+}
+
+// Read returns a queue's present depth, and its oldest letter. If only the scan fails, the depth is still valid.
+func (w *Watcher) Read(ctx context.Context, queue string) (Reading, error) {
+	depth, err := Depth(ctx, w.broker, queue)
+	if err != nil {
+		return Reading{Queue: queue}, err
+	}
+	found, _ := w.queues.LoadOrStore(queue, &watched{Reading: Reading{Queue: queue}})
+	q := found.(*watched)
+	q.mu.Lock()
+	defer q.mu.Unlock()
+
+	// New letters are younger than those that are there. While letters leave, someone is at work on the queue.
+	falling, now := depth < q.Depth, time.Now()
+	q.stale = q.stale || falling || depth > q.Depth && q.Oldest.IsZero() || now.Sub(q.ScannedAt) > rescanAfter
+	switch q.Depth = depth; {
+	case depth == 0:
+		q.Reading, q.stale, q.failure = Reading{Queue: queue, ScannedAt: now}, false, nil
+	case q.stale && !falling && !now.Before(q.restUntil):
+		q.failure = q.scan(ctx, w.broker)
+		q.restUntil = time.Now().Add(min(restRatio*time.Since(now), rescanAfter))
+	}
+	return q.Reading, q.failure
+}
+
+func (q *watched) scan(ctx context.Context, broker *brokers.Broker) error {
+	fresh := Reading{Queue: q.Queue, Depth: q.Depth, ScannedAt: time.Now()}
+	err := browse(ctx, broker, q.Queue, Filter{}, func(letter *deadletter.Letter, _ *deadletter.Envelope) error {
+		if at := letter.LastFailedAt; at.IsZero() {
+			fresh.Undated++
+		} else if fresh.Oldest.IsZero() || at.Before(fresh.Oldest) {
+			fresh.Oldest = at
+		}
+		return nil
+	})
+	if err == nil {
+		q.Reading, q.stale = fresh, false
+	}
+	return err
+}

@@ -20,6 +20,8 @@ const (
 	heldPoll = 100 * time.Millisecond
 )
 
+var errInterrupted = errors.New("the scan ended early")
+
 // Scan implements [driver.Driver].
 func (d *Driver) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
 	if parking, err := d.isParking(ctx, queue); err != nil {
@@ -28,16 +30,15 @@ func (d *Driver) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 		return driver.NotParkingError(queue)
 	}
 	s := &scan{Driver: d, queue: queue, visit: visit}
-	if mode == driver.Browse {
-		return s.eachPage(ctx, s.browse)
+	if mode == driver.Take {
+		s.holder = &stream{queue: queue}
+		if err := d.start(ctx, s.holder); err != nil {
+			return err
+		}
+		// By then every removal is committed, or the scan has failed. A lease that is left runs out.
+		defer s.holder.Close() //nolint:errcheck // See above.
 	}
-	s.holder = &stream{queue: queue}
-	if err := d.start(ctx, s.holder); err != nil {
-		return err
-	}
-	// By then every page is settled, or the scan has failed. A lease that is left runs out.
-	defer s.holder.Close() //nolint:errcheck // See above.
-	if err := s.eachPage(ctx, s.take); err != nil {
+	if err := s.visitAll(ctx, s.eachPage); err != nil {
 		return err
 	}
 	return s.takeSkipped(ctx)
@@ -52,8 +53,50 @@ type scan struct {
 	skipped [][]int64
 }
 
+// page is letters that were read, with their ids.
+type page struct {
+	ids     []int64
+	letters []deadletter.Envelope
+}
+
+// pager passes pages of ids to handle.
+type pager func(ctx context.Context, handle func(ids []int64) error) error
+
+// visitAll reads and decodes each page while the one before is being visited.
+func (s *scan) visitAll(ctx context.Context, pages pager) (err error) {
+	reading, stop := context.WithCancel(ctx)
+	ahead := make(chan page)
+	var readErr error
+	go func() {
+		defer close(ahead)
+		readErr = pages(reading, func(ids []int64) error {
+			p, err := s.read(reading, ids)
+			if err == nil && len(p.ids) > 0 {
+				ahead <- p
+			}
+			return err
+		})
+	}()
+	finished := false
+	defer func() { // A visitor may also panic.
+		stop()
+		for range ahead { //nolint:revive // This waits for the reader.
+		}
+		if s.holder != nil && !finished {
+			s.holder.end(errInterrupted) // Its Close then looks for what it holds.
+		}
+	}()
+	for p := range ahead {
+		if err := s.show(ctx, p); err != nil {
+			return err
+		}
+	}
+	finished = readErr == nil
+	return readErr
+}
+
 // eachPage goes by id. Whatever was committed at its start is found, in whichever order that happened.
-func (s *scan) eachPage(ctx context.Context, handle func(context.Context, []int64) error) error {
+func (s *scan) eachPage(ctx context.Context, handle func([]int64) error) error {
 	const letters = ` FROM tailrace_messages WHERE queue = $1 AND due_at = 0`
 	last, err := call(ctx, s.clerk, reads, func(db *session, last *int64) error {
 		db.each(`SELECT id`+letters+` ORDER BY id DESC LIMIT 1`, []any{s.queue}, into(last))
@@ -71,7 +114,7 @@ func (s *scan) eachPage(ctx context.Context, handle func(context.Context, []int6
 		}
 		for _, ids := range pages {
 			after = ids[len(ids)-1]
-			if err := handle(ctx, ids); err != nil {
+			if err := handle(ids); err != nil {
 				return err
 			}
 		}
@@ -95,76 +138,70 @@ func paginate(pages *[][]int64) func(Row) error {
 	}
 }
 
-func (s *scan) browse(ctx context.Context, ids []int64) error {
-	page, err := call(ctx, s.clerk, reads, func(db *session, page *[]stored) error {
-		db.each(`SELECT id, 0, envelope, payload, payload IS NULL FROM tailrace_bodies WHERE id {in $1} ORDER BY id`, []any{ids}, readInto(page))
-		return nil
-	})
-	if err == nil {
-		_, err = s.show(page)
-	}
-	return err
-}
-
-func (s *scan) show(page []stored) (remove []int, err error) {
-	if len(page) == 0 {
-		return nil, nil
-	}
-	messages := make([]deadletter.Envelope, len(page))
-	for i := range page {
-		messages[i] = page[i].decode()
-	}
-	return s.visit(messages)
-}
-
-func (s *scan) take(ctx context.Context, ids []int64) error {
+func (s *scan) read(ctx context.Context, ids []int64) (page, error) {
 	type result struct {
-		page []stored
+		rows []stored
 		held []int64
 	}
-	args := []any{ids, s.holder.lease}
-	got, err := call(ctx, s.clerk, writes, func(db *session, got *result) error {
+	access := reads
+	if s.holder != nil {
+		access = writes
+	}
+	got, err := call(ctx, s.clerk, access, func(db *session, got *result) error {
+		got.rows = make([]stored, 0, len(ids))
+		if s.holder == nil {
+			db.each(`SELECT id, 0, envelope, payload, payload IS NULL FROM tailrace_bodies WHERE id {in $1} ORDER BY id`, []any{ids}, readInto(&got.rows))
+			return nil
+		}
+		args := []any{ids, s.holder.lease}
 		db.exec(`UPDATE tailrace_messages SET owner = $2 WHERE id {in $1} AND owner = 0
 			AND EXISTS (SELECT 1 FROM tailrace_leases WHERE id = $2 {keep})`, args...)
 		db.each(`SELECT m.id, 0, b.envelope, b.payload, b.payload IS NULL FROM tailrace_messages m JOIN tailrace_bodies b ON b.id = m.id
-			WHERE m.id {in $1} AND m.owner = $2 ORDER BY m.id`, args, readInto(&got.page))
+			WHERE m.id {in $1} AND m.owner = $2 ORDER BY m.id`, args, readInto(&got.rows))
 		db.each(`SELECT id FROM tailrace_messages WHERE id {in $1} AND owner <> $2`, args, collect(&got.held))
 		return nil
 	})
-	if err != nil {
-		s.holder.end(err) // It may hold the page.
-		return err
-	}
 	if len(got.held) > 0 {
 		s.skipped = append(s.skipped, got.held)
 	}
-	remove, visitErr := s.show(got.page)
-	if err := s.settle(ctx, got.page, remove); err != nil {
-		s.holder.end(err)
-		return errors.Join(visitErr, fmt.Errorf("%d letters that were dealt with may still be in %q: %w", len(remove), s.queue, err))
+	p := page{make([]int64, len(got.rows)), make([]deadletter.Envelope, len(got.rows))}
+	for i := range got.rows {
+		p.ids[i], p.letters[i] = got.rows[i].id, got.rows[i].decode()
 	}
-	if cause := s.holder.cause(); visitErr == nil && cause != nil {
+	return p, err
+}
+
+func (s *scan) show(ctx context.Context, p page) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if s.holder == nil {
+		_, err := s.visit(p.letters)
+		return err
+	}
+	if cause := s.holder.cause(); cause != nil {
 		return fmt.Errorf("lost hold of %q during the scan: %w", s.queue, cause)
+	}
+	remove, visitErr := s.visit(p.letters)
+	if err := s.settle(ctx, p.ids, remove); err != nil {
+		return errors.Join(visitErr, fmt.Errorf("%d letters that were dealt with may still be in %q: %w", len(remove), s.queue, err))
 	}
 	return visitErr
 }
 
 // settle commits a page's removals. A letter that stayed would be replayed twice,
 // so it waits for as long as the caller does, and then some, and outlasts a lost connection.
-func (s *scan) settle(caller context.Context, page []stored, remove []int) error {
-	if len(page) == 0 {
-		return nil
-	}
-	isRemoved := make([]bool, len(page))
+func (s *scan) settle(caller context.Context, ids []int64, remove []int) error {
+	isRemoved := make([]bool, len(ids))
 	for _, i := range remove {
 		isRemoved[i] = true
 	}
 	var removed, kept []int64
-	for i := range page {
+	for i, id := range ids {
 		if isRemoved[i] {
-			removed = append(removed, page[i].id)
+			removed = append(removed, id)
 		} else {
-			kept = append(kept, page[i].id)
+			kept = append(kept, id)
 		}
 	}
 	ctx, cancel := context.WithCancel(context.WithoutCancel(caller))
@@ -200,10 +237,16 @@ func (s *scan) takeSkipped(ctx context.Context) error {
 		}
 		pages := s.skipped
 		s.skipped = nil
-		for _, ids := range pages {
-			if err := s.take(ctx, ids); err != nil {
-				return err
+		err := s.visitAll(ctx, func(_ context.Context, handle func([]int64) error) error {
+			for _, ids := range pages {
+				if err := handle(ids); err != nil {
+					return err
+				}
 			}
+			return nil
+		})
+		if err != nil {
+			return err
 		}
 		if held := len(slices.Concat(s.skipped...)); held > 0 && overdue {
 			return fmt.Errorf("%w: another operator or a route holds %d of those in %q; try again later", driver.ErrIncomplete, held, s.queue)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/url"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -17,6 +18,7 @@ import (
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/brokertest"
 	"github.com/tailrace-go/tailrace/brokers/postgres"
+	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/postgrestest"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/internal/sqlqueue/sqlqueuetest"
@@ -148,4 +150,40 @@ func TestSettingsAreExamined(t *testing.T) {
 	postgrestest.Exec(t, url, `ALTER TABLE tailrace_bodies SET UNLOGGED; ALTER TABLE tailrace_messages SET (autovacuum_enabled = off)`)
 	rig.Equal(t, "findings", sqlqueuetest.Findings(t, broker),
 		[]string{"durability synchronous_commit", "unlogged-table tailrace_bodies", "autovacuum tailrace_messages"})
+}
+
+// These are the modes for a connection pooler that keeps no prepared statements.
+func TestUnpreparedQueries(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"exec", "simple_protocol"} {
+		broker := sqlqueuetest.Open(t, postgrestest.URL(t)+"&default_query_exec_mode="+mode)
+		s := rig.Start(t, broker, router.Route{Topic: "orders", Retry: rig.Quick}, rig.Fail(errors.New("down")))
+		rig.Must(t, broker.Publish("orders", message.NewMessage("m", []byte("\x00'\\"))))
+		s.AwaitParked(1)
+		s.Stop()
+		rig.Equal(t, "payload", string(rig.OnlyLetter(t, broker, "orders.dlq").Message.Payload), "\x00'\\")
+		rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 1)
+	}
+}
+
+func TestRoleThatMayNotCreateTables(t *testing.T) {
+	t.Parallel()
+	role := strings.ReplaceAll(rig.Topic(), "-", "_")
+	server := postgrestest.ServerIn(t, rig.Brokers(t, "PostgreSQL"))
+	postgrestest.Exec(t, server, `CREATE ROLE `+role+` LOGIN PASSWORD 'secret'`)
+	t.Cleanup(func() { postgrestest.Exec(t, server, `DROP ROLE `+role) })
+	owner := postgrestest.URL(t)
+	broker := sqlqueuetest.Open(t, postgrestest.Edit(t, owner, func(u *url.URL) { u.User = url.UserPassword(role, "secret") }))
+	rig.ErrorHas(t, broker.Declare(t.Context(), orders), "permission denied")
+
+	schema, err := os.ReadFile("schema_v1.sql")
+	rig.Must(t, err)
+	postgrestest.Exec(t, owner, string(schema)+`GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO `+role+
+		`; GRANT USAGE ON ALL SEQUENCES IN SCHEMA public TO `+role)
+	s := rig.Start(t, broker, router.Route{Topic: "orders", Retry: rig.Quick}, rig.Fail(errors.New("down")))
+	rig.Publish(t, broker, "orders", "m")
+	s.AwaitParked(1)
+	s.Stop()
+	rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 1)
+	rig.Equal(t, "findings", sqlqueuetest.Findings(t, broker), nil)
 }

@@ -6,19 +6,21 @@ import (
 	"time"
 )
 
+// Other processes, and the caller's own transactions, can only poll for the
+// lock. So each time that it was held earns a rest, which idleness pays off.
 const (
-	// A process that has held the lock for longestRun leaves it free for a
-	// fiftieth of that time, as other processes can only poll for it.
-	longestRun   = 100 * time.Millisecond
-	shareForRest = 50
-	longestPause = 40 * time.Millisecond
+	heldPerRest   = 4
+	shortestPause = 5 * time.Millisecond
+	// longestPause is enough for SQLite's busy handler, which tries every 100 ms.
+	longestPause = 120 * time.Millisecond
 )
 
 // WriteLock is the line in which a process's connections wait for a database's one write lock.
 type WriteLock struct {
 	// turn serves its senders first come, first served.
-	turn    chan struct{}
-	heldFor time.Duration
+	turn chan struct{}
+	// restedAt is when the rest that is owed would be over, if it began at the last release.
+	restedAt time.Time
 }
 
 var writeLocks sync.Map
@@ -53,13 +55,13 @@ func (l *WriteLock) Take(ctx context.Context) (release func(), err error) {
 }
 
 func (l *WriteLock) begin() (end func()) {
-	if l.heldFor > longestRun {
-		time.Sleep(min(l.heldFor/shareForRest, longestPause))
-		l.heldFor = 0
+	if owed := time.Until(l.restedAt); owed > shortestPause {
+		time.Sleep(owed)
 	}
 	began := time.Now()
 	return func() {
-		l.heldFor += time.Since(began)
+		ended := time.Now()
+		l.restedAt = ended.Add(min(max(0, l.restedAt.Sub(began))+ended.Sub(began)/heldPerRest, longestPause))
 		<-l.turn
 	}
 }

@@ -61,7 +61,7 @@ func (c *conn) run(ctx context.Context, statement sqlqueue.Statement) (err error
 	}
 	prepared := c.prepared[statement.SQL]
 	if prepared == nil {
-		if prepared, err = c.conn.PrepareContext(ctx, statement.SQL); err != nil { //nolint:sqlclosecheck // See Close.
+		if prepared, err = c.conn.PrepareContext(ctx, statement.SQL); err != nil {
 			return err
 		}
 		c.prepared[statement.SQL] = prepared
@@ -74,7 +74,7 @@ func (c *conn) run(ctx context.Context, statement sqlqueue.Statement) (err error
 		_, err := prepared.ExecContext(ctx, args...)
 		return err
 	}
-	rows, err := prepared.QueryContext(ctx, args...)
+	rows, err := prepared.QueryContext(ctx, args...) //nolint:rowserrcheck // ReadRows does.
 	if err != nil {
 		return err
 	}

@@ -36,7 +36,7 @@ func (d *Driver) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 			return err
 		}
 		// By then every removal is committed, or the scan has failed. A lease that is left runs out.
-		defer s.holder.Close() //nolint:errcheck // See above.
+		defer s.holder.Close()
 	}
 	if err := s.visitAll(ctx, s.eachPage); err != nil {
 		return err
@@ -80,7 +80,7 @@ func (s *scan) visitAll(ctx context.Context, pages pager) (err error) {
 	finished := false
 	defer func() { // A visitor may also panic.
 		stop()
-		for range ahead { //nolint:revive // This waits for the reader.
+		for range ahead { // This waits for the reader.
 		}
 		if s.holder != nil && !finished {
 			s.holder.end(errInterrupted) // Its Close then looks for what it holds.

@@ -3,6 +3,7 @@ package sqlqueue
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
@@ -115,7 +116,7 @@ func (s *session) insert(to address, bodies []Body) *insert {
 			return pending
 		}
 	}
-	pending := &insert{address: to, bodies: bodies[:len(bodies):len(bodies)]}
+	pending := &insert{address: to, bodies: slices.Clip(bodies)}
 	s.inserts = append(s.inserts, pending)
 	return pending
 }

@@ -201,7 +201,7 @@ func TestTopicsThatOperatorsCreated(t *testing.T) {
 		rig.Must(t, err)
 		rig.Equal(t, "paused", got, paused)
 	}
-	rig.Equal(t, "the queues that this user sees", len(queuesOf(t, operator, "")), 2)
+	rig.Equal(t, "the queues that this user sees", len(queuesOf(t, operator, topic)), 2)
 }
 
 func TestOneServiceOnRabbitMQAndKafka(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
@@ -81,7 +82,7 @@ func servesAnother(name string) bool {
 // despiteDeletions starts a look at many topics again if one of them came or went meanwhile.
 func despiteDeletions[T any](look func() (T, error)) (result T, err error) {
 	for range 4 {
-		if result, err = look(); !isUnknownTopic(err) {
+		if result, err = look(); !kerr.IsRetriable(err) {
 			break
 		}
 	}

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
+	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
@@ -43,7 +46,7 @@ func (s *subject) subscription() driver.Subscription {
 }
 
 // with passes over what it cannot read, which a later Tailrace may have added.
-func (c control) with(records []*kgo.Record) (control, error) {
+func (c control) with(records []*kgo.Record) (control, error) { //nolint:unparam // It implements summary.
 	for _, record := range records {
 		var change control
 		if json.Unmarshal(record.Value, &change) != nil || change.Version != 1 {
@@ -83,9 +86,9 @@ func (p controlsFirst) ForTopic(name string) kgo.TopicPartitioner {
 // register lets an operator find a subscription by the name of its queue.
 func (k *kafka) register(ctx context.Context, sub driver.Subscription) error {
 	names := subject{sub.Topic, sub.Group, sub.Queue, sub.RetryQueue, sub.DeadLetterQueue}
-	known, err := k.control(ctx, sub.Queue)
-	if err != nil || known.Subscription != nil && *known.Subscription == names {
-		return err
+	// A topic that was only just created may not answer yet, and writing again does no harm.
+	if known, _ := k.control(ctx, sub.Queue); known.Subscription != nil && *known.Subscription == names {
+		return nil
 	}
 	return k.setControl(ctx, sub.Queue, "subscription", control{Subscription: &names})
 }
@@ -101,7 +104,17 @@ func (k *kafka) SetPaused(ctx context.Context, queue string, paused bool) error 
 	return k.setControl(ctx, queue, "paused", control{Paused: &paused})
 }
 
+// refusalPause keeps a user without rights on the control topic out of the broker's log.
+const refusalPause = 10 * time.Minute
+
 func (k *kafka) Paused(ctx context.Context, queue string) (bool, error) {
+	if at, refused := k.refusals.Load(queue); refused && time.Since(at.(time.Time)) < refusalPause {
+		return false, nil
+	}
 	known, err := k.control(ctx, queue)
+	if _, hadRights := k.knownTopic(controlTopic(queue)); !hadRights && errors.Is(err, kerr.TopicAuthorizationFailed) {
+		k.refusals.Store(queue, time.Now()) // Declare has warned of it.
+		return false, nil
+	}
 	return known.Paused != nil && *known.Paused, err
 }

@@ -2,6 +2,7 @@ package kafka
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -74,7 +75,9 @@ func (k *kafka) declareOwn(ctx context.Context, sub driver.Subscription, name st
 func (k *kafka) declareControl(ctx context.Context, sub driver.Subscription) (warning string) {
 	name := controlTopic(sub.Queue)
 	t, err := k.ensure(ctx, name, controlBlueprint)
-	if err == nil {
+	if err == nil && t.forbids(kadm.OpRead) {
+		err = errors.New("this user may not read it")
+	} else if err == nil {
 		err = k.register(ctx, sub)
 	}
 	if err != nil {

@@ -25,7 +25,9 @@ type kafka struct {
 	controls digests[control]
 	removals digests[removals]
 	// adopted has the names of the topics that adoptParking has accepted.
-	adopted   sync.Map
+	adopted sync.Map
+	// refusals has, by queue, when Paused was last refused.
+	refusals  sync.Map
 	lingering sync.WaitGroup
 
 	mu     sync.Mutex

@@ -162,3 +162,35 @@ func TestLockOutlastsAScanUntilItIsWanted(t *testing.T) {
 	rig.Equal(t, "the other operator has the same member", holder(second) == original, false)
 	rig.Equal(t, "the first operator has its old member", holder(first) == original, false)
 }
+
+func TestSubscriptionWithoutRightsOnItsControlTopic(t *testing.T) {
+	cluster, admin, route := setUp(t)
+	app, topics := *cluster, []string{route.Topic}
+	app.URL = secureURL(cluster, "app:secret", "")
+	for _, suffix := range []string{".retry.short", ".retry.medium", ".retry.long", ".replay", ".dlq", ".journal"} {
+		topics = append(topics, route.Topic+suffix)
+	}
+	for _, name := range topics {
+		admin.Create(name, 1, "retention.ms=-1")
+	}
+	_, err := admin.Admin.CreateACLs(t.Context(),
+		kadm.NewACLs().Topics(topics...).Groups(route.Topic).Allow("User:app").ResourcePatternType(kadm.ACLPatternLiteral).Operations(kadm.OpAll))
+	rig.Must(t, err)
+	broker := app.Open(t)
+	rig.Poll(t, "the rights to apply", func() bool { return broker.Declare(t.Context(), brokers.Subscription{Topic: route.Topic}) == nil })
+	s := rig.Start(t, broker, route, rig.Succeed)
+	s.AwaitLog("neither list nor pause", 1)
+	rig.Publish(t, broker, route.Topic, "m")
+	s.AwaitHandled(1)
+	s.Stop()
+
+	replica := broker.Driver().(operations)
+	paused, err := replica.Paused(t.Context(), route.Topic)
+	rig.Must(t, err)
+	rig.Equal(t, "paused", paused, false)
+	rig.ErrorHas(t, replica.SetPaused(t.Context(), route.Topic, true), "may not describe", ".tailrace")
+	admin.Send(&kgo.Record{Topic: route.Topic + ".replay"}, &kgo.Record{Topic: route.Topic + ".replay"})
+	queue, err := replica.Queue(t.Context(), route.Topic)
+	rig.Must(t, err)
+	rig.Equal(t, "the backlog of replays", queue.Depth, 2)
+}

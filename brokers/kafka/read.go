@@ -43,59 +43,73 @@ func (k *kafka) read(ctx context.Context, wanted map[partitionID]span, visit fun
 	defer client.Close()
 	defer hangUp() // first, so that closing waits for nothing
 
-	leave := func(id partitionID) {
-		delete(left, id)
-		client.PauseFetchPartitions(map[string][]int32{id.topic: {id.index}})
-	}
-	var incomplete error
-	for progressAt := time.Now(); len(left) > 0; {
+	r := reading{client: client, left: left}
+	for progressAt := time.Now(); len(left) > 0 && (!follows || r.incomplete == nil); {
 		fetches, err := k.poll(ctx, client)
 		if err != nil {
 			return err
 		}
-		byTopic := map[string][]*kgo.Record{}
-		fetches.EachPartition(func(fetched kgo.FetchTopicPartition) {
-			id := partitionID{fetched.Topic, fetched.Partition}
-			rest, unread := left[id]
-			records := slices.Grow(byTopic[id.topic], len(fetched.Records))
-			for _, record := range fetched.Records {
-				// After a change of leader the client may go back, and nothing must be visited twice.
-				if record.Offset >= rest.start && record.Offset < rest.end && !record.Attrs.IsControl() {
-					records = append(records, record)
-				}
-				rest.start = max(rest.start, record.Offset+1)
-			}
-			if byTopic[id.topic] = records; rest.start < rest.end {
-				left[id] = rest
-			} else if unread {
-				leave(id)
-			}
-			if _, unread := left[id]; (unread || id.index < 0) && fetched.Err != nil && isLasting(fetched.Err) {
-				incomplete = fmt.Errorf("%w: %w", driver.ErrIncomplete, id.blame(fetched.Err))
-				leave(id)
-			}
-		})
-		for name, records := range byTopic {
-			if len(records) == 0 {
-				continue
-			}
+		for name, records := range r.sift(fetches) {
 			if err := visit(name, records); err != nil {
 				return err
 			}
-		}
-		if follows && incomplete != nil {
-			break
 		}
 		if fetches.NumRecords() > 0 {
 			progressAt = time.Now()
 		} else if !follows && time.Since(progressAt) > readPatience {
 			for id := range left {
-				silence := fmt.Errorf("no records for %v; it may lack a leader, or have an open transaction", readPatience)
-				return cmp.Or(incomplete, fmt.Errorf("%w: %w", driver.ErrIncomplete, id.blame(silence)))
+				r.giveUp(id, fmt.Errorf("no records for %v; it may lack a leader, or have an open transaction", readPatience))
 			}
 		}
 	}
-	return incomplete
+	return r.incomplete
+}
+
+// reading is a read under way.
+type reading struct {
+	client *kgo.Client
+	left   map[partitionID]span
+	// incomplete says why a partition was given up.
+	incomplete error
+}
+
+// sift returns the wanted messages by their topic.
+func (r *reading) sift(fetches kgo.Fetches) map[string][]*kgo.Record {
+	byTopic := map[string][]*kgo.Record{}
+	fetches.EachPartition(func(fetched kgo.FetchTopicPartition) {
+		id := partitionID{fetched.Topic, fetched.Partition}
+		rest, unread := r.left[id]
+		records := slices.Grow(byTopic[id.topic], len(fetched.Records))
+		for _, record := range fetched.Records {
+			// After a change of leader the client may go back, and nothing must be visited twice.
+			if record.Offset >= rest.start && record.Offset < rest.end && !record.Attrs.IsControl() {
+				records = append(records, record)
+			}
+			rest.start = max(rest.start, record.Offset+1)
+		}
+		if len(records) > 0 {
+			byTopic[id.topic] = records
+		}
+		switch {
+		case unread && rest.start >= rest.end:
+			r.leave(id)
+		case (unread || id.index < 0) && fetched.Err != nil && isLasting(fetched.Err):
+			r.giveUp(id, fetched.Err)
+		case unread:
+			r.left[id] = rest
+		}
+	})
+	return byTopic
+}
+
+func (r *reading) leave(id partitionID) {
+	delete(r.left, id)
+	r.client.PauseFetchPartitions(map[string][]int32{id.topic: {id.index}})
+}
+
+func (r *reading) giveUp(id partitionID, cause error) {
+	r.incomplete = cmp.Or(r.incomplete, fmt.Errorf("%w: %w", driver.ErrIncomplete, id.blame(cause)))
+	r.leave(id)
 }
 
 // poll returns within a second, with or without records.

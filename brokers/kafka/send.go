@@ -43,15 +43,16 @@ func (k *kafka) blueprintFor(to driver.Destination) *blueprint {
 
 func (k *kafka) HeaderRoom(to driver.Destination, message *deadletter.Envelope) int {
 	var limit int
-	if to.Kind == driver.ToQueue && to.Subscription.RetryQueue != "" {
+	switch {
+	case to.Kind != driver.ToQueue:
+		limit = k.limitOf(destinationTopic(to), defaultRecordBytes)
+	case to.Subscription.RetryQueue == "": // A replay may not have looked yet, and the topic is most likely ours.
+		limit = k.limitOf(destinationTopic(to), ownRecordBytes)
+	default:
 		limit = math.MaxInt
 		for _, tier := range tiers {
 			limit = min(limit, k.limitOf(escape(to.Subscription.RetryQueue)+tier.suffix, ownRecordBytes))
 		}
-	} else if to.Kind == driver.ToQueue { // A replay may not have looked yet, and the topic is most likely ours.
-		limit = k.limitOf(destinationTopic(to), ownRecordBytes)
-	} else {
-		limit = k.limitOf(destinationTopic(to), defaultRecordBytes)
 	}
 	size, err := envelopeSize(message)
 	if err != nil {

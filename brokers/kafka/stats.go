@@ -27,7 +27,7 @@ func (k *kafka) boundsBy(ctx context.Context, listEnds offsetLister, names ...st
 		return map[partitionID]span{}, nil
 	}
 	// A leader that has just moved is found once the client's metadata has aged.
-	const tries, pause = 6, 150 * time.Millisecond
+	const tries, pause = 20, 150 * time.Millisecond
 	for try := 1; ; try++ {
 		all, err := k.askBounds(ctx, listEnds, names)
 		if try == tries || !kerr.IsRetriable(err) || isUnknownTopic(err) {

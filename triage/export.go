@@ -3,6 +3,7 @@ package triage
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,8 @@ import (
 	"io"
 	"unicode/utf8"
 
+	jsonv2 "github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
@@ -43,15 +46,19 @@ func newExporter(out io.Writer, queue string, redaction Redaction) exporter {
 }
 
 func (e exporter) write(letter *deadletter.Letter, message *deadletter.Envelope) error {
-	line := exportLine{Version: 1, Queue: e.queue, ID: letter.ID, MessageID: letter.MessageID, Reason: letter.Reason, Message: message}
+	line := exportLine{Version: 1, Queue: e.queue, ID: letter.ID, MessageID: letter.MessageID, Reason: letter.Reason}
 	if !e.redaction.IsZero() {
-		line.Redacted, line.Message = true, new(e.redaction.parked(message))
+		line.Redacted, message = true, new(e.redaction.parked(message))
 	}
-	encoded, err := json.Marshal(line)
-	if err != nil {
+	// The message takes the place of the closing null, which spares it a second scan by encoding/json.
+	head, headErr := json.Marshal(line)
+	encoded, err := message.MarshalJSON()
+	if err = cmp.Or(headErr, err); err != nil {
 		return fmt.Errorf("letter %s: %w", letter.ID, err)
 	}
-	_, err = e.out.Write(append(safetext.JSON(encoded), '\n'))
+	_, _ = e.out.Write(safetext.JSON(bytes.TrimSuffix(head, []byte("null}")))) // The last write repeats their errors.
+	_, _ = e.out.Write(safetext.JSON(encoded))
+	_, err = e.out.WriteString("}\n")
 	return err
 }
 
@@ -115,7 +122,7 @@ func decodeLine(text []byte) (*deadletter.Envelope, error) {
 		return nil, errors.New("it is not valid UTF-8; save the file as UTF-8")
 	}
 	var line exportLine
-	err := json.Unmarshal(text, &line)
+	err := jsonv2.Unmarshal(text, &line, jsontext.AllowInvalidUTF8(true)) // Here that means only a lone surrogate.
 	switch {
 	case line.Version > 1:
 		return nil, fmt.Errorf("its format is version %d, and this Tailrace knows only 1: upgrade Tailrace", line.Version)

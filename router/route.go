@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -201,25 +200,6 @@ func validateBounds(options intake.Options, rateLimit float64) error {
 			options.WindowMessages, options.Concurrency, maxWindow)
 	case options.WindowBytes < 0:
 		return fmt.Errorf("Window.Bytes is %d; it must not be negative", options.WindowBytes)
-	}
-	return nil
-}
-
-// collision explains why two routes on one broker cannot both exist.
-func collision(a, b *brokers.Subscription) error {
-	switch {
-	case a.Queue == b.Queue:
-		return fmt.Errorf("its queue %q is also that of the route for topic %q; give one of them another Group or Queue",
-			a.Queue, b.Topic)
-	case a.RetryQueue == b.RetryQueue:
-		return fmt.Errorf("its RetryQueue %q is also that of subscription %q", a.RetryQueue, b.Queue)
-	}
-	for _, pair := range [][2]*brokers.Subscription{{a, b}, {b, a}} {
-		queue, owner := pair[0].Queue, pair[1]
-		if queue == owner.DeadLetterQueue || slices.Contains([]string{owner.Queue + ".journal", owner.Queue + ".pause", owner.Queue + ".audit-trail"}, queue) ||
-			queue == owner.RetryQueue || strings.HasPrefix(queue, owner.RetryQueue+".") {
-			return fmt.Errorf("the queue name %q collides with the parking, retry, journal, pause or audit queues of subscription %q", queue, owner.Queue)
-		}
 	}
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/middleware"
 )
 
@@ -99,7 +100,7 @@ func (r *Router) register(spec Route, outputTopic string, handler message.Handle
 	}
 	for _, other := range r.routes {
 		if other.broker == added.broker {
-			if err := collision(&added.sub, &other.sub); err != nil {
+			if err := driver.Collision(&added.sub, &other.sub); err != nil {
 				return err
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -79,6 +80,44 @@ func (s Subscription) Resolve(d Driver) (Subscription, error) {
 		return s, fmt.Errorf("Limits.Deliveries is %d; it must not be negative", s.Limits.Deliveries)
 	}
 	return s, nil
+}
+
+// ResolveAll resolves one or more subscriptions that are to exist together.
+func ResolveAll(d Driver, subs []Subscription) (resolved []Subscription, err error) {
+	if len(subs) == 0 {
+		return nil, errors.New("no subscription was given")
+	}
+	for _, sub := range subs {
+		if sub, err = sub.Resolve(d); err != nil {
+			return nil, err
+		}
+		for i := range resolved {
+			if err := Collision(&sub, &resolved[i]); err != nil {
+				return nil, fmt.Errorf("subscription %q: %w", sub.Queue, err)
+			}
+		}
+		resolved = append(resolved, sub)
+	}
+	return resolved, nil
+}
+
+// Collision explains why two resolved subscriptions on one broker cannot both exist.
+func Collision(a, b *Subscription) error {
+	switch {
+	case a.Queue == b.Queue:
+		return fmt.Errorf("its queue %q is also that of the route for topic %q; give one of them another Group or Queue",
+			a.Queue, b.Topic)
+	case a.RetryQueue == b.RetryQueue:
+		return fmt.Errorf("its RetryQueue %q is also that of subscription %q", a.RetryQueue, b.Queue)
+	}
+	for _, pair := range [][2]*Subscription{{a, b}, {b, a}} {
+		queue, owner := pair[0].Queue, pair[1]
+		if queue == owner.DeadLetterQueue || slices.Contains([]string{owner.Queue + ".journal", owner.Queue + ".pause", owner.Queue + ".audit-trail"}, queue) ||
+			queue == owner.RetryQueue || strings.HasPrefix(queue, owner.RetryQueue+".") {
+			return fmt.Errorf("the queue name %q collides with the parking, retry, journal, pause or audit queues of subscription %q", queue, owner.Queue)
+		}
+	}
+	return nil
 }
 
 // DefaultQueue returns Tailrace's name for the subscription's queue.

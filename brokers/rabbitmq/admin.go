@@ -117,12 +117,12 @@ func (a *admin) declareExchange(name, kind string) error {
 	return a.call(func(ch *amqp.Channel) error { return ch.ExchangeDeclare(name, kind, true, false, false, false, nil) })
 }
 
-// ensureExchange declares an exchange unless one of that name exists.
-func (a *admin) ensureExchange(name, kind string) error {
+// ensureExchange declares a direct exchange unless one of that name exists.
+func (a *admin) ensureExchange(name string) error {
 	if exists, err := a.hasExchange(name); exists || err != nil {
 		return err
 	}
-	return a.declareExchange(name, kind)
+	return a.declareExchange(name, amqp.ExchangeDirect)
 }
 
 func (a *admin) bind(queue, key, exchange string) error {

@@ -14,8 +14,7 @@ import (
 
 // This file reaches a parking queue by its name alone, as an import and the audit trail do.
 
-// entrancesOf lists the exchanges that may reach a parking queue, best first. The last is
-// made for a user who may use no other. It is not hub(queue), which marks a work queue.
+// entrancesOf lists the exchanges that may reach a parking queue, best first.
 func entrancesOf(queue string) []string {
 	exchanges := []string{amqp.DefaultExchange}
 	for _, suffix := range []string{".dlq", vhost.AuditSuffix} {
@@ -23,11 +22,14 @@ func entrancesOf(queue string) []string {
 			exchanges = append(exchanges, hub(subscription))
 		}
 	}
-	if own := hub(queue + ".entrance"); len(own) <= maxShortString {
+	if own := ownEntrance(queue); len(own) <= maxShortString {
 		exchanges = append(exchanges, own)
 	}
 	return exchanges
 }
+
+// ownEntrance is made for a user who may use no other. It is not hub(queue), which marks a work queue.
+func ownEntrance(queue string) string { return hub(queue + ".entrance") }
 
 // isSubscription gives the benefit of the doubt to a user who may not ask.
 func (a *admin) isSubscription(queue string) bool {
@@ -115,8 +117,8 @@ func (r *rabbit) openEntrance(a *admin, queue string) (string, error) {
 	for i, exchange := range exchanges {
 		if i > 0 && !r.config.NoDeclare {
 			// A refusal is no verdict, as whoever made the queue may have bound it.
-			if exchange == hub(queue+".entrance") {
-				_ = a.ensureExchange(exchange, amqp.ExchangeDirect)
+			if exchange == ownEntrance(queue) {
+				_ = a.ensureExchange(exchange)
 			}
 			_ = a.bind(queue, queue, exchange)
 		}

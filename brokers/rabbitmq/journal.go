@@ -19,6 +19,10 @@ const journalPrefetch = 2000
 
 func journalName(sub driver.Subscription) string { return sub.Queue + vhost.JournalSuffix }
 
+func journalArgs() amqp.Table {
+	return amqp.Table{argQueueType: "stream", "x-max-age": "1D", "x-max-length-bytes": int64(8 << 20), "x-stream-max-segment-size-bytes": int64(1 << 20)}
+}
+
 func (r *rabbit) declareJournal(ctx context.Context, sub driver.Subscription) error {
 	name := journalName(sub)
 	return r.repair(ctx, name, func(a *admin) error {
@@ -27,11 +31,13 @@ func (r *rabbit) declareJournal(ctx context.Context, sub driver.Subscription) er
 			return err
 		}
 		// Never adopted: reading anything but a stream would consume it.
-		err := a.declareQueue(name, amqp.Table{
-			argQueueType: "stream", "x-max-age": "1D", "x-max-length-bytes": int64(8 << 20), "x-stream-max-segment-size-bytes": int64(1 << 20),
-		})
+		err := a.declareQueue(name, journalArgs())
+		if hasCode(err, amqp.AccessRefused) && isManagedElsewhere(a, sub) {
+			_, err = a.requireDepth(name)
+			return err
+		}
 		if err == nil {
-			err = a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect)
+			err = a.ensureExchange(hub(sub.Queue))
 		}
 		if err != nil {
 			return err

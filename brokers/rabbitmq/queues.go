@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -87,7 +86,7 @@ func (r *rabbit) Queues(ctx context.Context) ([]driver.Queue, error) {
 	for i := range all {
 		all[i].Waiting = waiting[all[i].Name]
 	}
-	return slices.Clip(all), nil
+	return all, nil
 }
 
 func slotOwner(host *vhost.Host, slot *vhost.Queue) string {

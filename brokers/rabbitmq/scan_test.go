@@ -100,7 +100,7 @@ func TestListingNeverUsesUpADeliveryLimit(t *testing.T) {
 				for i, id := range rig.IDs("m", 36) {
 					owner.Send("", "dead", amqp.Publishing{MessageId: id, UserId: "guest", Priority: uint8(i % 10)})
 				}
-				operator := host.As(t, ".*", ".*", ".*").Open(t)
+				operator := host.As(t, ".*", ".*", ".*").With("management=off").Open(t)
 				first := sortedLetters(t, operator, "dead")
 				rig.Equal(t, "letters", len(first), 40)
 				for i := 0; i < queue.listings && !t.Failed(); i++ {
@@ -136,7 +136,7 @@ func TestReaderWhoCannotPutLettersBackIsRefused(t *testing.T) {
 		owner := host.Dial(t)
 		owner.Queue("dead", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(0)})
 		owner.Send("", "dead", amqp.Publishing{})
-		_, err := triage.List(t.Context(), host.As(t, "^$", "^$", ".*").Open(t), "dead", triage.Filter{})
+		_, err := triage.List(t.Context(), host.As(t, "^$", "^$", ".*").With("management=off").Open(t), "dead", triage.Filter{})
 		rig.ErrorHas(t, err, "delivery limit", "write permission on amq.default")
 		owner.AwaitDepth("dead", 1)
 	})

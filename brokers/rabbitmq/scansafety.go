@@ -15,7 +15,7 @@ import (
 
 // This file has what a scan settles before it takes its first letter.
 
-func (s *scan) lockName() string { return s.queue + ".scan" }
+func (s *scan) lockName() string { return s.queue + vhost.ScanSuffix }
 
 // lock keeps two scans from each seeing part of the queue. It is an exclusive queue, which
 // ends with its connection. A user who may not declare one only waits for those who can.

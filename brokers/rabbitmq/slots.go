@@ -174,19 +174,23 @@ func (r *rabbit) declareSlot(ctx context.Context, sub driver.Subscription, slot 
 	})
 }
 
+func slotArgs(sub driver.Subscription, slot time.Duration) amqp.Table {
+	args := deadLetterTo(quorumArgs(), hub(sub.Queue), sub.Queue)
+	args[argMessageTTL] = slot.Milliseconds()
+	return args
+}
+
 func createSlot(a *admin, sub driver.Subscription, slot time.Duration, repair bool) error {
 	name := slotName(sub, slot)
-	if err := a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect); err != nil {
+	if err := a.ensureExchange(hub(sub.Queue)); err != nil {
 		return err
 	}
 	_, existed, err := a.depth(name)
 	if err != nil {
 		return err
 	}
-	args := deadLetterTo(quorumArgs(), hub(sub.Queue), sub.Queue)
-	args[argMessageTTL] = slot.Milliseconds()
 	// Never adopted: one with other settings would deliver early, or to another queue.
-	if err := a.declareQueue(name, args); err != nil {
+	if err := a.declareQueue(name, slotArgs(sub, slot)); err != nil {
 		return err
 	}
 	if err := a.bind(sub.Queue, sub.Queue, hub(sub.Queue)); err != nil {

@@ -21,10 +21,10 @@ type lastSurvey struct {
 	until time.Time
 }
 
-// survey reads the virtual host through the calls that any management user may make. Exporting it takes an administrator.
-func (r *rabbit) survey(ctx context.Context) (*vhost.Host, error) {
-	started, name := time.Now(), r.uri.Vhost
-	host, err := r.readHost(ctx, func(api *rabbithole.Client, defined *vhost.Definitions) error {
+// readAll reads the virtual host through the calls that any management user may make. Exporting it takes an administrator.
+func (r *rabbit) readAll(ctx context.Context) (*vhost.Host, error) {
+	name := r.uri.Vhost
+	return r.readHost(ctx, func(api *rabbithole.Client, defined *vhost.Definitions) error {
 		queues, err := api.ListQueuesWithParametersIn(name, withoutStats)
 		if err != nil {
 			return err
@@ -49,6 +49,12 @@ func (r *rabbit) survey(ctx context.Context) (*vhost.Host, error) {
 		}
 		return err
 	})
+}
+
+// survey is readAll, and keeps the result, which callers must not change.
+func (r *rabbit) survey(ctx context.Context) (*vhost.Host, error) {
+	started := time.Now()
+	host, err := r.readAll(ctx)
 	if err == nil {
 		r.surveyed.mu.Lock()
 		defer r.surveyed.mu.Unlock()

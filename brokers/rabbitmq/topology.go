@@ -46,7 +46,7 @@ func deadLetterTo(args amqp.Table, exchange, key string) amqp.Table {
 	args[argDeadLetterExchange], args[argDeadLetterKey] = exchange, key
 	if args[argQueueType] == "quorum" && args[argMaxLength] == nil {
 		// RabbitMQ offers that only to a queue that refuses overflow, which a length limit must instead dead-letter.
-		args[argDeadLetterStrategy], args[argOverflow] = "at-least-once", "reject-publish"
+		args[argDeadLetterStrategy], args[argOverflow] = vhost.AtLeastOnce, vhost.RejectPublish
 	}
 	return args
 }
@@ -58,8 +58,8 @@ func (r *rabbit) plainQueueArgs() amqp.Table {
 	return quorumArgs()
 }
 
-func (r *rabbit) workQueueArgs(sub driver.Subscription) amqp.Table {
-	args := r.plainQueueArgs()
+// withFailurePath adds a work queue's limits, and the way from there to its parking queue.
+func withFailurePath(args amqp.Table, sub driver.Subscription) amqp.Table {
 	for name, limit := range map[string]int64{
 		argMessageTTL:    sub.Limits.TTL.Milliseconds(),
 		argMaxLength:     int64(sub.Limits.MaxLength),
@@ -72,18 +72,26 @@ func (r *rabbit) workQueueArgs(sub driver.Subscription) amqp.Table {
 	return deadLetterTo(args, deadLetterExchange(sub), sub.DeadLetterQueue)
 }
 
-func (r *rabbit) Declare(ctx context.Context, sub driver.Subscription) ([]string, error) {
+func (r *rabbit) checkLimits(sub driver.Subscription) error {
 	switch {
 	case r.config.ClassicQueues && sub.Limits.Deliveries > 0:
-		return nil, fmt.Errorf("classic queues cannot enforce Limits.Deliveries: %w", errors.ErrUnsupported)
+		return fmt.Errorf("classic queues cannot enforce Limits.Deliveries: %w", errors.ErrUnsupported)
 	case r.watermill != nil && sub.Limits != (driver.Limits{}):
-		return nil, fmt.Errorf("with a watermill-amqp config, set Limits in its Queue.Arguments: %w", errors.ErrUnsupported)
+		return fmt.Errorf("with a watermill-amqp config, set Limits in its Queue.Arguments: %w", errors.ErrUnsupported)
+	}
+	return nil
+}
+
+func (r *rabbit) Declare(ctx context.Context, sub driver.Subscription) ([]string, error) {
+	if err := r.checkLimits(sub); err != nil {
+		return nil, err
 	}
 	warnings, err := administer(ctx, r.consuming, func(a *admin) (warnings []string, err error) {
-		if r.config.NoDeclare {
-			warnings, err = verifyTopology(a, sub)
-		} else {
+		if !r.config.NoDeclare {
 			warnings, err = r.declareTopology(a, sub)
+		}
+		if r.config.NoDeclare || hasCode(err, amqp.AccessRefused) && isManagedElsewhere(a, sub) {
+			warnings, err = verifyTopology(a, sub)
 		}
 		if err != nil {
 			return nil, err
@@ -102,12 +110,18 @@ func (r *rabbit) Declare(ctx context.Context, sub driver.Subscription) ([]string
 	}
 	if hasCode(err, amqp.AccessRefused) {
 		err = fmt.Errorf(`%w; grant configure, write and read on ^%s(\..*)?$ and read on the topic's exchange, `+
-			"or create the topology beforehand and add declare=false to the URL", err, regexp.QuoteMeta(sub.Queue))
+			"or create the topology beforehand, as `tailrace topology` does, and add declare=false to the URL", err, regexp.QuoteMeta(sub.Queue))
 	}
 	r.mu.Lock()
 	delete(r.queueOnlyUntil, sub.Topic)
 	r.mu.Unlock()
 	return warnings, err
+}
+
+// isManagedElsewhere reports whether a subscription has a hub that this user could not have made.
+func isManagedElsewhere(a *admin, sub driver.Subscription) bool {
+	hasHub, _ := a.hasExchange(hub(sub.Queue))
+	return hasHub && hasCode(a.declareExchange(hub(sub.Queue), amqp.ExchangeDirect), amqp.AccessRefused)
 }
 
 func verifyTopology(a *admin, sub driver.Subscription) (warnings []string, err error) {
@@ -194,7 +208,7 @@ func (r *rabbit) declareParking(a *admin, sub driver.Subscription) (settings, er
 	if err != nil {
 		return parking, err
 	}
-	if err := a.ensureExchange(hub(sub.Queue), amqp.ExchangeDirect); err != nil {
+	if err := a.ensureExchange(hub(sub.Queue)); err != nil {
 		return parking, err
 	}
 	return parking, a.bind(sub.DeadLetterQueue, sub.DeadLetterQueue, hub(sub.Queue))
@@ -206,7 +220,7 @@ func (r *rabbit) declareWorkQueue(a *admin, sub driver.Subscription) (settings, 
 			return settings{}, err
 		}
 	}
-	return r.ensureQueue(a, sub, sub.Queue, r.workQueueArgs(sub))
+	return r.ensureQueue(a, sub, sub.Queue, withFailurePath(r.plainQueueArgs(), sub))
 }
 
 // ensureQueue creates a queue, or learns the settings of the one that exists.

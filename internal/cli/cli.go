@@ -124,10 +124,10 @@ that file exists. The exit status is 0, 1 on failure or a finding, and 2 on wron
 		a.queuesCommand(), a.triageCommand(), a.listCommand(), a.showCommand(), a.findCommand(), a.auditCommand(), a.exportCommand(),
 	)
 	group("Change",
-		a.replayCommand(), a.discardCommand(), a.importCommand(), a.moveCommand(), a.pauseCommand(), a.resumeCommand(),
+		a.replayCommand(), a.discardCommand(), a.importCommand(), a.moveCommand(), a.pauseCommand(), a.resumeCommand(), a.topologyCommand(),
 	)
 	group("Keep watch",
-		a.watchCommand(), a.checkCommand(),
+		a.watchCommand(), a.checkCommand(), a.doctorCommand(),
 	)
 	return root
 }

@@ -58,11 +58,16 @@ func StartNodes(t *testing.T, names ...string) *Nodes {
 	return n
 }
 
+// BrokerScript returns the path of scripts/broker.
+func BrokerScript() string {
+	_, thisFile, _, _ := runtime.Caller(0)
+	return filepath.Join(filepath.Dir(thisFile), "../../scripts/broker")
+}
+
 // Run runs scripts/broker on the nodes.
 func (n *Nodes) Run(args ...string) {
 	n.t.Helper()
-	_, thisFile, _, _ := runtime.Caller(0)
-	command := exec.CommandContext(context.Background(), filepath.Join(filepath.Dir(thisFile), "../../scripts/broker"), args...)
+	command := exec.CommandContext(context.Background(), BrokerScript(), args...)
 	command.Env = append(os.Environ(), "TAILRACE_BROKERS="+n.Dir)
 	if output, err := command.CombinedOutput(); err != nil {
 		n.t.Fatalf("scripts/broker %q: %v\n%s", args, err, output)

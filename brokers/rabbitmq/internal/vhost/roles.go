@@ -13,6 +13,7 @@ const (
 	HubSuffix     = ".retry.hub"
 	JournalSuffix = ".journal"
 	PauseSuffix   = ".pause"
+	ScanSuffix    = ".scan"
 	AuditSuffix   = ".audit-trail"
 )
 

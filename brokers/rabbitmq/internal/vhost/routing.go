@@ -13,6 +13,8 @@ type Route struct {
 	// Key is the dead-letter routing key, if HasKey. Otherwise each message keeps its own.
 	Key    string
 	HasKey bool
+	// AnyKey is set if the letters can have keys besides those that the queue's bindings name.
+	AnyKey bool
 	// Queues may receive some of the letters.
 	Queues []string
 	// Unrouted has the keys, of those that the queue is known to receive, that reach no queue.
@@ -40,11 +42,11 @@ func (h *Host) trace(q *Queue) (route Route) {
 	if route.Exchange, route.Set = settings.Text(DeadLetterExchange); !route.Set {
 		return route
 	}
-	keys, others := []string(nil), false
+	var keys []string
 	if route.Key, route.HasKey = settings.Text(DeadLetterKey); route.HasKey {
 		keys = []string{route.Key}
 	} else {
-		keys, others = h.keysOf(q)
+		keys, route.AnyKey = h.keysOf(q)
 	}
 	follow := func(key *string) (found bool) {
 		w := walk{host: h, key: key, seen: map[string]bool{}}
@@ -57,7 +59,7 @@ func (h *Host) trace(q *Queue) (route Route) {
 			route.Unrouted = append(route.Unrouted, key)
 		}
 	}
-	if others {
+	if route.AnyKey {
 		follow(nil)
 	}
 	slices.Sort(route.Queues)
@@ -105,8 +107,11 @@ func (w *walk) enter(name string) {
 		return
 	}
 	w.opaque = w.opaque || strings.HasPrefix(exchange.Type, "x-") && len(w.host.from[name]) > 0
-	matched := false
-	for _, binding := range w.host.from[name] {
+	bindings, matched := w.host.from[name], false
+	if exchange.Type == "direct" && w.key != nil {
+		bindings = w.host.byKey[[2]string{name, *w.key}]
+	}
+	for _, binding := range bindings {
 		if !w.passes(exchange.Type, binding.RoutingKey) {
 			continue
 		}
@@ -123,16 +128,7 @@ func (w *walk) enter(name string) {
 }
 
 func (w *walk) passes(exchangeType, bindingKey string) bool {
-	switch {
-	case w.key == nil:
-		return true
-	case exchangeType == "direct":
-		return bindingKey == *w.key
-	case exchangeType == "topic":
-		return matchesTopic(bindingKey, *w.key)
-	default:
-		return true
-	}
+	return w.key == nil || exchangeType != "topic" || matchesTopic(bindingKey, *w.key)
 }
 
 // matchesTopic matches a routing key word by word: * stands for one word, and # for any number.

@@ -21,6 +21,14 @@ const (
 	MaxLengthBytes     = "max-length-bytes"
 	MessageTTL         = "message-ttl"
 	Overflow           = "overflow"
+
+	alternateKey = "alternate-exchange"
+)
+
+// The values that make a quorum queue keep a dead letter until another queue has it.
+const (
+	AtLeastOnce   = "at-least-once"
+	RejectPublish = "reject-publish"
 )
 
 // rule is a policy with its pattern compiled. RabbitMQ's patterns are PCRE, and often look ahead, which package regexp cannot.
@@ -134,11 +142,10 @@ func (h *Host) choose(matches []*Policy, q *Queue) *Policy {
 }
 
 func (h *Host) findAlternate(exchange *Exchange) error {
-	const key = "alternate-exchange"
 	policies, err := matching(h.policies, exchange.Name, "exchange")
-	alternate, found := exchange.Arguments[key].(string)
+	alternate, found := exchange.Arguments[alternateKey].(string)
 	if !found && len(policies) > 0 {
-		alternate, found = policies[0].Definition[key].(string)
+		alternate, found = policies[0].Definition[alternateKey].(string)
 	}
 	if found {
 		h.alternates[exchange.Name] = alternate
@@ -237,6 +244,6 @@ func (s Settings) DeliveryLimit(major int) (limit int64, reachable bool) {
 // Evicts reports whether the queue makes room by discarding its oldest messages.
 func (s Settings) Evicts() bool {
 	overflow, _ := s.Text(Overflow)
-	refuses := overflow == "reject-publish" || strings.HasSuffix(overflow, "-dlx") && s.Queue.Kind() == Classic
+	refuses := overflow == RejectPublish || strings.HasSuffix(overflow, "-dlx") && s.Queue.Kind() == Classic
 	return (s.Has(MaxLength) || s.Has(MaxLengthBytes)) && !refuses
 }

@@ -5,16 +5,17 @@ package vhost
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"strings"
 )
 
 // Definitions are a virtual host's objects, in the form that RabbitMQ exports and imports.
 type Definitions struct {
-	Policies  []Policy   `json:"policies"`
-	Exchanges []Exchange `json:"exchanges"`
-	Queues    []Queue    `json:"queues"`
-	Bindings  []Binding  `json:"bindings"`
+	Policies  []Policy   `json:"policies,omitempty"`
+	Exchanges []Exchange `json:"exchanges,omitempty"`
+	Queues    []Queue    `json:"queues,omitempty"`
+	Bindings  []Binding  `json:"bindings,omitempty"`
 }
 
 // Table holds arguments, or a policy's keys.
@@ -82,7 +83,7 @@ func (q *Queue) Kind() string {
 	return Classic
 }
 
-// Host is a virtual host, indexed. It does not change, and is safe for concurrent use.
+// Host is a virtual host, indexed. Its methods do not change it.
 type Host struct {
 	Definitions
 	Name string
@@ -96,6 +97,8 @@ type Host struct {
 	settings  map[string]Settings
 	// from and into hold bindings, by their exchange and by their queue.
 	from, into map[string][]*Binding
+	// byKey holds them by exchange and routing key.
+	byKey map[[2]string][]*Binding
 	// alternates has the exchange that takes what each exchange cannot route.
 	alternates map[string]string
 	deaths     map[string]Route
@@ -116,7 +119,7 @@ func New(name string, major int, defined Definitions, operatorPolicies []Policy)
 		Definitions: defined, Name: name, Major: major,
 		queues: map[string]*Queue{}, exchanges: builtInExchanges(), settings: map[string]Settings{},
 		from: map[string][]*Binding{}, into: map[string][]*Binding{}, alternates: map[string]string{},
-		deaths: map[string]Route{}, sources: map[string][]*Queue{},
+		byKey: map[[2]string][]*Binding{}, deaths: map[string]Route{}, sources: map[string][]*Queue{},
 	}
 	if h.policies, err = compile(h.Policies); err != nil {
 		return nil, err
@@ -134,6 +137,8 @@ func New(name string, major int, defined Definitions, operatorPolicies []Policy)
 	for i := range h.Bindings {
 		if binding := &h.Bindings[i]; binding.Source != "" {
 			h.from[binding.Source] = append(h.from[binding.Source], binding)
+			key := [2]string{binding.Source, binding.RoutingKey}
+			h.byKey[key] = append(h.byKey[key], binding)
 			if binding.DestinationType != "exchange" {
 				h.into[binding.Destination] = append(h.into[binding.Destination], binding)
 			}
@@ -159,6 +164,43 @@ func builtInExchanges() map[string]*Exchange {
 	}
 	return exchanges
 }
+
+// With returns the host as it would be after importing more definitions.
+func (h *Host) With(more Definitions) (*Host, error) {
+	var operatorPolicies []Policy
+	for _, r := range h.operatorPolicies {
+		operatorPolicies = append(operatorPolicies, *r.Policy)
+	}
+	replaced := func(old Policy) bool {
+		return slices.ContainsFunc(more.Policies, func(p Policy) bool { return p.Name == old.Name })
+	}
+	missing := h.Missing(more)
+	return New(h.Name, h.Major, Definitions{
+		Policies:  append(slices.DeleteFunc(slices.Clone(h.Policies), replaced), more.Policies...),
+		Exchanges: slices.Concat(h.Exchanges, missing.Exchanges),
+		Queues:    slices.Concat(h.Queues, missing.Queues),
+		Bindings:  slices.Concat(h.Bindings, missing.Bindings),
+	}, operatorPolicies)
+}
+
+// Missing returns those of some definitions that the host lacks, and the policies that it has in another form.
+func (h *Host) Missing(wanted Definitions) Definitions {
+	return Definitions{
+		Policies: slices.DeleteFunc(slices.Clone(wanted.Policies), func(p Policy) bool {
+			return slices.ContainsFunc(h.Policies, func(has Policy) bool {
+				return has.Name == p.Name && Encode(has.Definition) == Encode(p.Definition)
+			})
+		}),
+		Exchanges: slices.DeleteFunc(slices.Clone(wanted.Exchanges), func(e Exchange) bool { return h.exchanges[e.Name] != nil }),
+		Queues:    slices.DeleteFunc(slices.Clone(wanted.Queues), func(q Queue) bool { return h.queues[q.Name] != nil }),
+		Bindings: slices.DeleteFunc(slices.Clone(wanted.Bindings), func(b Binding) bool {
+			return slices.ContainsFunc(h.into[b.Destination], func(has *Binding) bool { return has.Source == b.Source && has.RoutingKey == b.RoutingKey })
+		}),
+	}
+}
+
+// BindingsTo returns the bindings that lead to a queue.
+func (h *Host) BindingsTo(queue string) []*Binding { return h.into[queue] }
 
 // Queue returns a queue, or nil.
 func (h *Host) Queue(name string) *Queue { return h.queues[name] }

@@ -1,0 +1,233 @@
+package vhost
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"math"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf16"
+
+	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/safetext"
+)
+
+// remedy is one command that fixes all of a queue's findings. Only one policy
+// applies to a queue, so a command for each would undo the one before.
+//
+// The methods that add to it return "", or advice where no command can help.
+type remedy struct {
+	// policy is the queue's new policy, or nil. It starts as a copy of the one in force.
+	policy Table
+	create Definitions
+}
+
+// PolicyName names the policy that Tailrace gives to one queue.
+func PolicyName(queue string) string { return "tailrace-" + queue }
+
+// Only is the pattern that matches one name.
+func Only(name string) string { return "^" + regexp.QuoteMeta(name) + "$" }
+
+func atLeastOnce() Table { return Table{DeadLetterStrategy: AtLeastOnce, Overflow: RejectPublish} }
+
+func (p *patient) newPolicy() Table {
+	if p.remedy.policy == nil {
+		p.remedy.policy = Table{}
+		if p.settings.Policy != nil {
+			maps.Copy(p.remedy.policy, p.settings.Policy.Definition)
+		}
+	}
+	return p.remedy.policy
+}
+
+func (p *patient) redeclare(key string) string {
+	return fmt.Sprintf("An argument cannot be changed: move the messages out, and declare the queue again without x-%s.", key)
+}
+
+func (p *patient) set(keys Table) (advice string) {
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		argument := p.Arguments["x-"+key]
+		if argument != nil && Encode(argument) != Encode(keys[key]) && (key != Overflow || p.Kind() != Quorum) {
+			return p.redeclare(key)
+		}
+	}
+	maps.Copy(p.newPolicy(), keys)
+	return ""
+}
+
+// lift takes a limit off the queue.
+func (p *patient) lift(key string) (advice string) {
+	if _, from := p.settings.lookup(key); from == byArgument || p.Arguments["x-"+key] != nil && key != DeliveryLimit {
+		return p.redeclare(key)
+	} else if from == byOperatorPolicy {
+		narrowed := *p.settings.OperatorPolicy
+		// All such queues are spared at once, so that their commands agree.
+		narrowed.Pattern = fmt.Sprintf(`^(?!(?:%s)$).*?(?:%s)`, strings.Join(p.host.spared(p.settings.OperatorPolicy), "|"), narrowed.Pattern)
+		return p.host.setPolicy("set_operator_policy", &narrowed)
+	}
+	delete(p.newPolicy(), key)
+	if key == DeliveryLimit && p.host.Major >= 4 {
+		p.remedy.policy[key] = math.MaxInt32
+	}
+	return ""
+}
+
+// spared returns patterns for the queues that an operator policy applies to, though nobody works on them.
+func (h *Host) spared(policy *Policy) (patterns []string) {
+	for i := range h.Queues {
+		q := &h.Queues[i]
+		if h.settings[q.Name].OperatorPolicy != policy {
+			continue
+		}
+		if role := h.Role(q); role == Parking || role == Slot || role == Switch || h.IsSubscription(q.Name) && policy.get(Expires) != nil {
+			patterns = append(patterns, regexp.QuoteMeta(q.Name))
+		}
+	}
+	return patterns
+}
+
+// routeToParking gives the queue a way of its own to a parking queue.
+func (p *patient) routeToParking() (advice string) {
+	if p.remedy.policy[DeadLetterExchange] != nil && !p.route.Set {
+		return "" // A policy that was out of force has one.
+	}
+	exchange, parking := p.Name+".dlx", cmp.Or(p.host.ParksIn(p.Name), p.Name+".dlq")
+	if p.route.Set && p.host.exchanges[exchange] != nil { // It may be part of the ring.
+		exchange = p.Name + ".parking"
+	}
+	if advice = p.set(Table{DeadLetterExchange: exchange, DeadLetterKey: parking}); advice != "" {
+		return advice
+	}
+	if p.Kind() == Quorum && !p.settings.Evicts() {
+		p.set(atLeastOnce())
+	}
+	p.lead(exchange, parking, parking)
+	return ""
+}
+
+func (p *patient) leaveRing() (advice string) {
+	if p.routeToParking() == "" {
+		return ""
+	}
+	return "Declare it again with a dead-letter exchange that leads to a parking queue, and let its consumer send retries itself, as a route does."
+}
+
+// completeRoute adds what is missing behind the queue's dead-letter exchange.
+func (p *patient) completeRoute() (advice string) {
+	route, exchange := p.route, p.host.exchanges[p.route.Exchange]
+	// The exchange may serve other queues, and then they all get the same parking queue.
+	parking := strings.TrimSuffix(strings.TrimPrefix(route.Exchange, "amq."), ".dlx") + ".dlq"
+	switch {
+	case p.role == Slot:
+		owner := strings.TrimSuffix(route.Exchange, HubSuffix)
+		return fmt.Sprintf("Start the route of %q, or run tailrace topology --apply for it; if it is gone, delete this queue.", owner)
+	case route.Exchange == "" && route.HasKey && route.Key != "":
+		p.lead("", route.Key)
+	case route.Exchange == "":
+		if advice = p.set(Table{DeadLetterKey: p.Name + ".dlq"}); advice == "" {
+			p.lead("", p.Name+".dlq")
+		}
+	case exchange == nil && strings.HasPrefix(route.Exchange, "amq."): // Nobody may declare that.
+		return p.routeToParking()
+	case exchange != nil && route.AnyKey && (exchange.Type == "direct" || exchange.Type == "topic"):
+		parking = cmp.Or(p.host.ParksIn(p.Name), parking)
+		p.set(Table{DeadLetterKey: parking})
+		p.lead(route.Exchange, parking, parking)
+	case exchange != nil && (exchange.Type == "direct" || exchange.Type == "topic"):
+		p.lead(route.Exchange, parking, route.Unrouted...)
+	default:
+		p.lead(route.Exchange, parking, "")
+	}
+	return advice
+}
+
+// lead creates what is missing of an exchange, a parking queue, and the bindings between them.
+func (p *patient) lead(exchange, parking string, keys ...string) {
+	create, name := &p.remedy.create, p.host.Name
+	if p.host.exchanges[exchange] == nil {
+		create.Exchanges = append(create.Exchanges, Exchange{Name: exchange, Vhost: name, Type: "fanout", Durable: true, Arguments: Table{}})
+	}
+	if p.host.queues[parking] == nil {
+		create.Queues = append(create.Queues, Queue{
+			Name: parking, Vhost: name, Durable: true, Arguments: Table{"x-queue-type": Quorum, "x-" + DeliveryLimit: math.MaxInt32},
+		})
+	}
+	for _, key := range keys {
+		create.Bindings = append(create.Bindings, Bind(name, exchange, parking, key))
+	}
+}
+
+// Bind returns a binding to a queue.
+func Bind(vhost, exchange, queue, key string) Binding {
+	return Binding{Source: exchange, Vhost: vhost, Destination: queue, DestinationType: "queue", RoutingKey: key, Arguments: Table{}}
+}
+
+// conclude returns the queue's findings, each with its fix.
+func (p *patient) conclude() []driver.Finding {
+	if len(p.findings) == 0 {
+		return nil
+	}
+	command := p.command()
+	for i := range p.findings {
+		p.findings[i].Fix = cmp.Or(p.findings[i].Fix, command)
+	}
+	return p.findings
+}
+
+func (p *patient) command() string {
+	create := p.remedy.create
+	if p.remedy.policy != nil {
+		policy := Policy{Name: PolicyName(p.Name), Vhost: p.host.Name, Pattern: Only(p.Name), ApplyTo: "queues", Priority: 1, Definition: p.remedy.policy}
+		if current := p.settings.Policy; current != nil && current.Pattern == policy.Pattern {
+			policy.Name = current.Name
+		}
+		for _, other := range p.settings.matches {
+			if other.Name == policy.Name {
+				policy.Priority = max(policy.Priority, other.Priority)
+			} else {
+				policy.Priority = max(policy.Priority, other.Priority+1)
+			}
+		}
+		if len(policy.Definition) == 0 { // RabbitMQ refuses an empty policy, and this key does nothing without a limit.
+			policy.Definition[Overflow] = RejectPublish
+		}
+		if len(create.Exchanges)+len(create.Queues)+len(create.Bindings) == 0 && isPlainText(policy.Name) {
+			return p.host.setPolicy("set_policy", &policy)
+		}
+		create.Policies = []Policy{policy}
+	}
+	// It is rabbitmqctl's only way to declare anything, and it leaves alone what it does not name.
+	return "printf %s " + safetext.ShellWord(Encode(create)) + " | rabbitmqctl import_definitions"
+}
+
+func isPlainText(text string) bool { return safetext.Line(text) == text }
+
+func (h *Host) ctl(command string) string {
+	return "rabbitmqctl " + command + " -p " + safetext.ShellWord(h.Name)
+}
+
+func (h *Host) setPolicy(command string, p *Policy) string {
+	return h.ctl(command) + " --priority=" + strconv.Itoa(p.Priority) + " --apply-to " + safetext.ShellWord(cmp.Or(p.ApplyTo, "all")) +
+		" -- " + safetext.ShellWord(p.Name) + " " + safetext.ShellWord(p.Pattern) + " " + safetext.ShellWord(Encode(p.Definition))
+}
+
+// Encode returns JSON in which everything that a terminal would act on is escaped, so that it survives printing.
+func Encode(value any) string {
+	encoded, _ := json.Marshal(value) // It came from JSON.
+	var out strings.Builder
+	for _, r := range string(encoded) {
+		if unicode.IsGraphic(r) {
+			out.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&out, `\u%04x`, unit)
+		}
+	}
+	return out.String()
+}

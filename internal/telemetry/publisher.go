@@ -82,7 +82,7 @@ func (p *Publisher) Begin(topicName string, messages []deadletter.Envelope, cont
 		if keep {
 			options = append(slices.Clip(options), trace.WithSpanKind(trace.SpanKindClient), linkTo(created))
 		}
-		ctx, span := p.tracer.Start(ctx, sending.topic.spanName, options...)
+		ctx, span := p.tracer.start(ctx, sending.topic.spanName, options...)
 		if !keep {
 			inject(ctx, message)
 		}
@@ -123,9 +123,9 @@ func (s Sending) End(ctx context.Context, errs []error) {
 // BeginReplay starts the trace of a letter that has just been Replayed, linked to its last one.
 func (p *Publisher) BeginReplay(ctx context.Context, letter *deadletter.Letter) Span {
 	queue := letter.Origin.Queue
-	_, span := p.tracer.Start(WithoutSpan(ctx), "replay "+queue, trace.WithSpanKind(trace.SpanKindProducer), linkTo(replayedFrom(letter)),
+	ctx, span := p.tracer.start(WithoutSpan(ctx), "replay "+queue, trace.WithSpanKind(trace.SpanKindProducer), linkTo(replayedFrom(letter)),
 		trace.WithAttributes(p.operation("replay", semconv.MessagingOperationTypeSend, queue)...))
-	adopt(letter, span.SpanContext())
+	adopt(letter, trace.SpanContextFromContext(ctx))
 	if span.IsRecording() {
 		p.describeMessage(span, &deadletter.Envelope{ID: letter.MessageID}, queue, "", queue)
 		describeLetter(span, letter)

@@ -128,9 +128,9 @@ func (s *Subscription) BeginAttempt(ctx context.Context, letter *deadletter.Lett
 	} else if letter.Replays > 0 {
 		options = append(slices.Clip(options), linkTo(replayedFrom(letter)))
 	}
-	ctx, span := s.tracer.Start(ctx, s.spanName, options...)
+	ctx, span := s.tracer.start(ctx, s.spanName, options...)
 	if !parent.IsValid() {
-		adopt(letter, span.SpanContext())
+		adopt(letter, trace.SpanContextFromContext(ctx))
 	} else if letter.TraceID == "" { // The message carries its trace in another format.
 		letter.TraceID = parent.TraceID().String()
 	}
@@ -184,9 +184,9 @@ func (a Attempt) End(outcome Outcome, wait time.Duration, errorText fmt.Stringer
 func (s *Subscription) Park(ctx context.Context, letter *deadletter.Letter, store func() error) error {
 	reason := keyReason.String(string(letter.Reason))
 	parent := trace.SpanContextFromContext(ctx)
-	ctx, span := s.tracer.Start(ctx, s.parkName, s.parkStart...)
+	ctx, span := s.tracer.start(ctx, s.parkName, s.parkStart...)
 	if !parent.IsValid() {
-		adopt(letter, span.SpanContext())
+		adopt(letter, trace.SpanContextFromContext(ctx))
 	}
 	if span.IsRecording() {
 		span.SetAttributes(reason, keyLetterID.String(letter.ID), keyAttempt.Int(int(letter.Attempts)),

@@ -45,7 +45,7 @@ var durationBuckets = metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.
 
 // source is what all of one broker's telemetry shares.
 type source struct {
-	tracer trace.Tracer
+	tracer *tracer
 	meter  metric.Meter
 	// server has the system, and its address if it has one.
 	server   []attribute.KeyValue
@@ -56,7 +56,7 @@ type source struct {
 func newSource(brokerName string) source {
 	system, _, _ := strings.Cut(brokerName, ":")
 	s := source{
-		tracer:   otel.Tracer(scope, trace.WithSchemaURL(semconv.SchemaURL)),
+		tracer:   &tracer{Tracer: otel.Tracer(scope, trace.WithSchemaURL(semconv.SchemaURL))},
 		meter:    otel.Meter(scope, metric.WithSchemaURL(semconv.SchemaURL)),
 		rabbitMQ: strings.HasPrefix(system, "amqp"),
 	}

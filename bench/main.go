@@ -64,6 +64,7 @@ func main() {
 	for _, s := range []system{
 		{"RabbitMQ", *rabbitURL != "", rabbitContests, onRabbit},
 		{"Kafka", *kafkaURL != "", kafkaContests, onRoomyKafka},
+		{"Redis", *redisURL != "", redisContests, onRedis},
 		{"PostgreSQL", *postgresURL != "", postgresContests, func(m measure) float64 { return tailraceOnPostgres(m).measure() }},
 		{"SQLite", *local, sqliteContests, onSQLite},
 		{"Middleware", *local && !*memory, middlewareContests, nil},

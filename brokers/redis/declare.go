@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"fmt"
 
+	goredis "github.com/redis/go-redis/v9"
+
 	"github.com/tailrace-go/tailrace/brokers/driver"
 )
 
@@ -51,7 +53,9 @@ func (r *redis) Declare(ctx context.Context, sub driver.Subscription) (warnings 
 		k.stream(sub.Topic), k.inbox(sub.Queue), k.bell(sub.Queue), k.stream(sub.DeadLetterQueue), k.subscriptions(), k.parkingQueues(),
 		k.waiting(sub.Queue), k.journal(sub.Queue), // named only so that Redis checks the user's rights to them
 	}, string(k), sub.Queue, record, group, inboxGroup, sub.DeadLetterQueue)).Err()
-	if err != nil {
+	if goredis.HasErrorPrefix(err, "NOPERM") { // Redis does not say which key.
+		return nil, fmt.Errorf("%w (a route uses scripts, and the keys %q, %q and %q)", err, k.stream(sub.Topic), k.stream(sub.DeadLetterQueue), k.stream(reserved+"*"))
+	} else if err != nil {
 		return nil, err
 	}
 	findings, err := r.examine(ctx, []string{sub.Topic, sub.DeadLetterQueue})

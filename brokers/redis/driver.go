@@ -21,8 +21,6 @@ type redis struct {
 	options goredis.Options
 	keys    keyspace
 	keep    time.Duration
-	open    context.Context //nolint:containedctx // It is the driver's lifetime.
-	shut    context.CancelCauseFunc
 
 	mu sync.Mutex
 	// streams is nil once the driver is closed.
@@ -44,10 +42,9 @@ const replyTimeout = 10 * time.Second
 
 func newDriver(given *goredis.Options, config Config) *redis {
 	r := &redis{options: ownOptions(given), keys: keyspace(config.Prefix), keep: config.Keep, streams: map[*stream]struct{}{}}
-	r.open, r.shut = context.WithCancelCause(context.Background())
 	options := r.options
 	options.WriteBufferSize = 256 << 10
-	r.pipeline = startPipeline(r.open, goredis.NewClient(&options))
+	r.pipeline = startPipeline(newLink(context.Background(), options))
 	return r
 }
 
@@ -73,32 +70,24 @@ func ownOptions(given *goredis.Options) goredis.Options {
 	return options
 }
 
-// dedicated returns a client that is closed when the context that it returns
-// ends. Nothing else interrupts a command in go-redis.
-func (r *redis) dedicated(ctx context.Context) (*goredis.Client, context.Context, context.CancelCauseFunc) {
-	options := r.options
-	client := goredis.NewClient(&options)
-	ctx, end := context.WithCancelCause(ctx)
-	unlink := context.AfterFunc(r.open, func() { end(driver.ErrClosed) })
-	if r.open.Err() != nil {
-		end(driver.ErrClosed)
+// dedicated returns a link that ends with ctx, or with the driver.
+func (r *redis) dedicated(ctx context.Context) *link {
+	l := newLink(ctx, r.options)
+	unlink := context.AfterFunc(r.shared.life, func() { l.end(driver.ErrClosed) })
+	context.AfterFunc(l.life, func() { unlink() })
+	if r.shared.life.Err() != nil {
+		l.end(driver.ErrClosed)
 	}
-	context.AfterFunc(ctx, func() {
-		unlink()
-		_ = client.Close()
-	})
-	return client, ctx, end
-}
-
-// causeOf names the real cause of a failure on a dedicated client.
-func causeOf(ctx context.Context, err error) error {
-	if err == nil {
-		return nil
-	}
-	return cmp.Or(context.Cause(ctx), err)
+	return l
 }
 
 func isNil(err error) bool { return errors.Is(err, goredis.Nil) }
+
+// isRefusal tells Redis's own answer from a failure to reach it.
+func isRefusal(err error) bool {
+	_, answered := errors.AsType[goredis.Error](err)
+	return answered
+}
 
 func notFound(queue string) error { return fmt.Errorf("%w: %q", driver.ErrQueueNotFound, queue) }
 
@@ -127,7 +116,7 @@ func (r *redis) Close() error {
 	for s := range streams {
 		_ = s.Close() // What it could not acknowledge is delivered again.
 	}
-	r.shut(driver.ErrClosed)
-	r.pipeline.close()
+	r.shared.end(driver.ErrClosed)
+	<-r.stopped
 	return nil
 }

@@ -2,11 +2,11 @@ package redis
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
@@ -35,7 +35,41 @@ func (r *redis) Examine(ctx context.Context) ([]driver.Finding, error) {
 		return nil, err
 	}
 	streams := slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(parking, maps.Keys(topics)))))
-	return r.examine(ctx, streams)
+	findings, err := r.examine(ctx, streams)
+	for _, topic := range slices.Sorted(maps.Keys(topics)) {
+		if err != nil {
+			break
+		}
+		findings, err = r.examineGroups(ctx, topic, findings)
+	}
+	return findings, err
+}
+
+// abandonedAfter is the age of an unread entry at which its group counts as abandoned.
+const abandonedAfter = 24 * time.Hour
+
+func (r *redis) examineGroups(ctx context.Context, topic string, findings []driver.Finding) ([]driver.Finding, error) {
+	groups, err := r.one(ctx, groupsScript.call([]string{r.keys.stream(topic)})).Slice()
+	for _, item := range groups {
+		report, _ := item.([]any)
+		group, _ := report[0].(string)
+		if missed, _ := report[1].(int64); missed > 0 {
+			findings = append(findings, driver.Finding{
+				Check: "trimmed-unread", Severity: driver.SeverityError, Subject: topic,
+				Problem: fmt.Sprintf("%d entries of %q were trimmed before the group %q read them", missed, topic, group),
+				Fix:     "Remove MAXLEN and MINID from the stream's producers. Tailrace trims what every group has finished.",
+			})
+		}
+		if seconds, _ := report[2].(int64); seconds > int64(abandonedAfter.Seconds()) {
+			findings = append(findings, driver.Finding{
+				Check: "abandoned-group", Severity: driver.SeverityWarning, Subject: topic,
+				Problem: fmt.Sprintf("the group %q has left an entry of %q unread for %d hours, and nothing after it can be freed", group, topic, seconds/3600),
+				Fix: fmt.Sprintf("Start its consumer, or if nobody needs it: redis-cli -n %d XGROUP DESTROY %s %s",
+					r.options.DB, safetext.ShellWord(r.keys.stream(topic)), safetext.ShellWord(group)),
+			})
+		}
+	}
+	return findings, err
 }
 
 // examine checks the server, and the named streams.
@@ -51,8 +85,8 @@ func (r *redis) examine(ctx context.Context, streams []string) ([]driver.Finding
 	}
 	// Hosted services commonly refuse CONFIG, and a user's rights may exclude INFO too.
 	for _, c := range commands {
-		if _, refused := errors.AsType[goredis.Error](c.Err()); c.Err() != nil && !refused {
-			return nil, c.Err()
+		if err := c.Err(); err != nil && !isRefusal(err) {
+			return nil, err
 		}
 	}
 	reply, _ := config.Slice()

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"time"
 
-	goredis "github.com/redis/go-redis/v9"
-
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/internal/wake"
 )
@@ -24,7 +22,6 @@ const (
 // A blocked read also listens to the subscription's bell, which calls for a sweep.
 type fetcher struct {
 	*stream
-	client   *goredis.Client
 	draining bool
 	batch    batchSize
 
@@ -75,11 +72,11 @@ func (f *fetcher) awaitRoom() (count int, returned bool, err error) {
 }
 
 func (f *fetcher) sweep(count int) error {
-	sweep := f.call(sweepScript, append([]any{count, foreignIdle.Milliseconds(), f.draining}, f.rings...)...)
-	if err := f.client.Process(f.life, sweep); err != nil {
+	answer, err := f.ask(f.call(sweepScript, append([]any{count, foreignIdle.Milliseconds(), f.draining}, f.rings...)...))
+	if err != nil {
 		return err
 	}
-	reply, _ := sweep.Slice()
+	reply, _ := answer.([]any)
 	if len(reply) != 5 {
 		return fmt.Errorf("a sweep returned %d values", len(reply))
 	}
@@ -110,8 +107,8 @@ func (f *fetcher) read(count int) error {
 			defer time.AfterFunc(wait+3*time.Millisecond, func() { f.driver.do(f.life, "PING") }).Stop()
 		}
 	}
-	reply, err := f.client.Do(f.life, append(args, "STREAMS", f.topic, f.bell, f.presence.lease, ">", ">", ">")...).Result()
-	if err != nil && !isNil(err) {
+	reply, err := f.ask(command(append(args, "STREAMS", f.topic, f.bell, f.presence.lease, ">", ">", ">")...))
+	if err != nil {
 		return err
 	}
 	for _, ring := range readEntries(streamOf(reply, f.bell)) {

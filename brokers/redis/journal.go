@@ -19,13 +19,13 @@ func (r *redis) Append(ctx context.Context, sub driver.Subscription, record []by
 }
 
 func (r *redis) Tail(ctx context.Context, sub driver.Subscription, visit func([]byte)) error {
-	client, ctx, end := r.dedicated(ctx)
-	defer end(nil)
+	reader := r.dedicated(ctx)
+	defer reader.end(nil)
 	key := r.keys.journal(sub.Queue)
 	for last := "0"; ; {
-		reply, err := client.Do(ctx, "XREAD", "COUNT", mostBatch, "BLOCK", tailBlock.Milliseconds(), "STREAMS", key, last).Result()
-		if err != nil && !isNil(err) {
-			return causeOf(ctx, err)
+		reply, err := reader.ask(command("XREAD", "COUNT", mostBatch, "BLOCK", tailBlock.Milliseconds(), "STREAMS", key, last))
+		if err != nil {
+			return err
 		}
 		for _, e := range readEntries(streamOf(reply, key)) {
 			visit([]byte(e.field(1)))

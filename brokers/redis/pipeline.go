@@ -19,8 +19,7 @@ const (
 // pipeline sends the commands of all callers on one connection. Whatever arrives during
 // a round trip shares the next one, and its fsync; on an idle connection nothing waits.
 type pipeline struct {
-	client  *goredis.Client
-	life    context.Context //nolint:containedctx // It is the driver's lifetime.
+	shared  *link
 	woken   chan struct{}
 	stopped chan struct{}
 
@@ -35,8 +34,8 @@ type job struct {
 	done     chan struct{}
 }
 
-func startPipeline(life context.Context, client *goredis.Client) *pipeline {
-	p := &pipeline{client: client, life: life, woken: make(chan struct{}, 1), stopped: make(chan struct{})}
+func startPipeline(shared *link) *pipeline {
+	p := &pipeline{shared: shared, woken: make(chan struct{}, 1), stopped: make(chan struct{})}
 	go p.run()
 	return p
 }
@@ -45,7 +44,7 @@ func command(args ...any) *goredis.Cmd { return goredis.NewCmd(context.Backgroun
 
 // exec sends commands in order. Without an error each has its own result; after one they must not be touched.
 func (p *pipeline) exec(ctx context.Context, bytes int, commands ...*goredis.Cmd) error {
-	if err := context.Cause(p.life); err != nil {
+	if err := context.Cause(p.shared.life); err != nil {
 		return err
 	}
 	j := &job{ctx, commands, bytes, make(chan struct{})}
@@ -58,8 +57,8 @@ func (p *pipeline) exec(ctx context.Context, bytes int, commands ...*goredis.Cmd
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-p.life.Done():
-		return context.Cause(p.life)
+	case <-p.shared.life.Done():
+		return context.Cause(p.shared.life)
 	}
 }
 
@@ -90,23 +89,17 @@ func (p *pipeline) do(ctx context.Context, args ...any) *goredis.Cmd {
 
 func (p *pipeline) run() {
 	defer close(p.stopped)
-	for p.life.Err() == nil {
+	for p.shared.life.Err() == nil {
 		jobs := p.take()
 		if len(jobs) == 0 {
 			select {
 			case <-p.woken:
-			case <-p.life.Done():
+			case <-p.shared.life.Done():
 			}
 			continue
 		}
-		pipe := p.client.Pipeline()
-		for _, j := range jobs {
-			for _, c := range j.commands {
-				_ = pipe.Process(p.life, c) // It only queues.
-			}
-		}
 		// Each command gets its own error, but that of a closed driver has a better name.
-		if _, err := pipe.Exec(p.life); err != nil && p.life.Err() != nil {
+		if err := p.shared.use(func(client *goredis.Client) error { return p.trip(client, jobs) }); err != nil && p.shared.life.Err() != nil {
 			return
 		}
 		for _, j := range jobs {
@@ -116,6 +109,17 @@ func (p *pipeline) run() {
 			runtime.Gosched() // Callers that send again at once then share the next trip.
 		}
 	}
+}
+
+func (p *pipeline) trip(client *goredis.Client, jobs []*job) error {
+	pipe := client.Pipeline()
+	for _, j := range jobs {
+		for _, c := range j.commands {
+			_ = pipe.Process(p.shared.life, c) // It only queues.
+		}
+	}
+	_, err := pipe.Exec(p.shared.life)
+	return err
 }
 
 func (p *pipeline) take() (jobs []*job) {
@@ -130,10 +134,4 @@ func (p *pipeline) take() (jobs []*job) {
 	clear(p.jobs[:taken])
 	p.jobs = p.jobs[taken:]
 	return jobs
-}
-
-// close follows the end of its lifetime.
-func (p *pipeline) close() {
-	_ = p.client.Close()
-	<-p.stopped
 }

@@ -22,31 +22,32 @@ const (
 type presence struct {
 	driver *redis
 	lease  string
-	// alive ends when the presence may have.
-	alive context.Context //nolint:containedctx // It is the presence's lifetime.
-	end   context.CancelCauseFunc
+	// The link holds the subscription. Its life ends when the presence may have.
+	*link
 }
 
 // appear makes a presence whose lease can be read as the given consumer group. ctx covers only the start.
 func (r *redis) appear(ctx context.Context, group string) (_ *presence, err error) {
-	client, alive, end := r.dedicated(context.Background())
-	p := &presence{r, r.keys.lease(rand.Text()), alive, end}
-	defer context.AfterFunc(ctx, func() { end(ctx.Err()) })()
+	p := &presence{r, r.keys.lease(rand.Text()), r.dedicated(context.Background())}
+	defer context.AfterFunc(ctx, func() { p.end(ctx.Err()) })()
 	defer func() {
 		if err != nil {
-			end(err)
+			p.end(err)
 		}
 	}()
-	// Nothing is ever published there, so the connection is only held.
-	if err := client.Conn().Process(alive, command("SUBSCRIBE", p.lease)); err != nil {
-		return nil, fmt.Errorf("cannot subscribe to the channel %s: %w", r.keys.lease("*"), causeOf(alive, err))
+	// Nothing is ever published there, so the connection is only held. Redis refuses
+	// it when it is full, or to a user without channels, and then the key has to do.
+	_, err = p.ask(command("SUBSCRIBE", p.lease))
+	subscribed := err == nil
+	if !subscribed && !isRefusal(err) {
+		return nil, err
 	}
 
 	r.mu.Lock()
 	abandoned := r.abandoned
 	r.abandoned = nil
 	r.mu.Unlock()
-	if err := r.one(ctx, appearScript.call(append([]string{p.lease}, abandoned...), group, leaseTime.Milliseconds())).Err(); err != nil {
+	if err := r.one(ctx, appearScript.call(append([]string{p.lease}, abandoned...), group, leaseTime.Milliseconds(), subscribed)).Err(); err != nil {
 		r.abandon(abandoned...)
 		return nil, err
 	}
@@ -62,8 +63,8 @@ func (r *redis) abandon(leases ...string) {
 }
 
 func (p *presence) renew() {
-	for intake.Sleep(p.alive, renewEvery) {
-		ctx, cancel := context.WithTimeout(p.alive, replyTimeout)
+	for intake.Sleep(p.life, renewEvery) {
+		ctx, cancel := context.WithTimeout(p.life, replyTimeout)
 		err := p.driver.one(ctx, renewScript.call([]string{p.lease}, leaseTime.Milliseconds())).Err()
 		if cancel(); err != nil {
 			p.end(fmt.Errorf("cannot renew the lease: %w", err))

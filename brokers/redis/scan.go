@@ -43,7 +43,7 @@ func (r *redis) Scan(ctx context.Context, queue string, mode driver.ScanMode, vi
 		if err := r.hold(ctx, queue, p); err != nil {
 			return err
 		}
-		held = p.alive
+		held = p.life
 	}
 
 	reading, stop := context.WithCancel(ctx)
@@ -83,13 +83,13 @@ type page struct {
 
 // readPages stays one page ahead of the visitor.
 func (r *redis) readPages(ctx context.Context, key, lastID string, pages chan<- page) error {
-	client, ctx, end := r.dedicated(ctx)
-	defer end(nil)
+	reader := r.dedicated(ctx)
+	defer reader.end(nil)
 	for start, batch := "-", firstBatch; start != "("+lastID; {
-		reply, err := client.Do(ctx, "XRANGE", key, start, lastID, "COUNT", int(batch)).Result()
+		reply, err := reader.ask(command("XRANGE", key, start, lastID, "COUNT", int(batch)))
 		entries := readEntries(reply)
 		if err != nil || len(entries) == 0 {
-			return causeOf(ctx, err)
+			return err
 		}
 		batch.observe(entries)
 		p := page{make([]string, len(entries)), make([]deadletter.Envelope, len(entries))}

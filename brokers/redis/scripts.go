@@ -29,6 +29,7 @@ var (
 	holdScript     = load(evenIfFull, "common", "hold")
 	countScript    = load(readOnly, "common", "count")
 	describeScript = load(readOnly, "describe")
+	groupsScript   = load(readOnly, "common", "groups")
 	delayScript    = load("", "delay")
 	journalScript  = load("", "journal")
 )

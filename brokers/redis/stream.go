@@ -42,8 +42,8 @@ type stream struct {
 	// scriptKeys are those that lua/consumer.lua expects.
 	scriptKeys []string
 
-	life    context.Context //nolint:containedctx // It is the stream's lifetime.
-	end     context.CancelCauseFunc
+	// The link is the fetcher's. Its life is the stream's.
+	*link
 	running sync.WaitGroup
 	// leaveErr is set once running is done.
 	leaveErr error
@@ -81,13 +81,13 @@ func (r *redis) consume(ctx context.Context, queue string, window int, draining 
 		return nil, err
 	}
 	s := &stream{
-		driver: r, presence: p, sub: sub, topic: r.keys.stream(sub.Topic), inbox: r.keys.inbox(queue), bell: r.keys.bell(queue),
+		driver: r, presence: p, link: r.dedicated(p.life),
+		sub: sub, topic: r.keys.stream(sub.Topic), inbox: r.keys.inbox(queue), bell: r.keys.bell(queue),
 		arrived: make(chan struct{}, 1), roomy: make(chan struct{}, 1), settled: make(chan struct{}, 1),
 		window: window, held: map[uint64]ref{},
 	}
 	s.scriptKeys = []string{s.topic, s.inbox, r.keys.waiting(queue), s.bell, r.keys.parkingQueues()}
 	f := &fetcher{stream: s, draining: draining, batch: firstBatch}
-	f.client, s.life, s.end = r.dedicated(p.alive)
 
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -13,9 +13,9 @@ end
 
 local function starts(text, prefix) return text:sub(1, #prefix) == prefix end
 
--- A killed process loses its channel at once, and one that is cut off its key.
+-- A killed process loses its channel at once, and one that is cut off its key. A lease with an entry has no channel.
 local function alive(lease)
-  return call('EXISTS', lease) == 1 and call('PUBSUB', 'NUMSUB', lease)[2] > 0
+  return call('EXISTS', lease) == 1 and (call('PUBSUB', 'NUMSUB', lease)[2] > 0 or call('XLEN', lease) > 0)
 end
 
 local function group_info(key, name)

@@ -6,8 +6,11 @@ local function ready(key, name)
   local info = group_info(key, name)
   if not info then return end
   local length, count = call('XLEN', key), info.lag
-  if not count then -- After an XDEL Redis cannot tell, and only a short backlog is cheap to count.
-    count = #call('XRANGE', key, '(' .. info['last-delivered-id'], '+', 'COUNT', 100)
+  local unread = '(' .. info['last-delivered-id']
+  if count ~= 0 and not call('XRANGE', key, unread, '+', 'COUNT', 1)[1] then
+    count = 0 -- The lag can include entries that someone trimmed.
+  elseif not count then -- After an XDEL Redis cannot tell, and only a short backlog is cheap to count.
+    count = #call('XRANGE', key, unread, '+', 'COUNT', 100)
     if count == 100 then count = math.max(count, length - info.pending) end
   end
   count = math.min(count, length)

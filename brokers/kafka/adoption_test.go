@@ -177,6 +177,7 @@ func TestTopicsThatOperatorsCreated(t *testing.T) {
 		admin.Create(topic+suffix, 1) // with fewer partitions than the source
 	}
 	admin.Create(topic+".tailrace", 3, "cleanup.policy=compact")
+	admin.Create(topic+".audit-trail", 1, "retention.ms=-1")
 	admin.Create(topic+".dlq.removed", 1, "retention.ms=-1")
 	startFails("may not write")
 	allow(kadm.NewACLs().Topics(topic), kadm.OpWrite, kadm.OpDescribeConfigs)
@@ -201,7 +202,7 @@ func TestTopicsThatOperatorsCreated(t *testing.T) {
 		rig.Must(t, err)
 		rig.Equal(t, "paused", got, paused)
 	}
-	rig.Equal(t, "the queues that this user sees", len(queuesOf(t, operator, topic)), 2)
+	rig.Equal(t, "the queues that this user sees", len(queuesOf(t, operator, topic)), 3)
 }
 
 func TestOneServiceOnRabbitMQAndKafka(t *testing.T) {

@@ -10,7 +10,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
-	"github.com/tailrace-go/tailrace/deadletter"
 )
 
 // catalog is what this user can see of the cluster.
@@ -47,7 +46,7 @@ func (k *kafka) catalog(ctx context.Context) (*catalog, error) {
 		for name, detail := range c.topics {
 			if strings.HasSuffix(name, controlSuffix) && !c.forbids(name, kadm.OpRead) {
 				controls[name] = detail
-			} else if deadletter.IsParkingName(name) && !servesAnother(name) {
+			} else if hasParkingName(name) && !servesAnother(name) {
 				park(name)
 			}
 		}
@@ -111,7 +110,7 @@ func (k *kafka) adoptParking(ctx context.Context, queue string) error {
 		if _, err := k.ensure(ctx, name, keeping(1)); err != nil {
 			return err
 		}
-		if c.parking[name] == "" && !deadletter.IsParkingName(name) {
+		if c.parking[name] == "" && !hasParkingName(name) {
 			_ = k.setControl(ctx, queue, "parking", control{Parking: true}) // Without the mark it is only missing from lists.
 		}
 	}

@@ -90,6 +90,7 @@ func (k *kafka) register(ctx context.Context, sub driver.Subscription) error {
 	if known, _ := k.control(ctx, sub.Queue); known.Subscription != nil && *known.Subscription == names {
 		return nil
 	}
+	defer k.registrations.Delete(sub.Queue)
 	return k.setControl(ctx, sub.Queue, "subscription", control{Subscription: &names})
 }
 

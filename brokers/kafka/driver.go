@@ -26,6 +26,8 @@ type kafka struct {
 	removals digests[removals]
 	// adopted has the names of the topics that adoptParking has accepted.
 	adopted sync.Map
+	// registrations has, by queue, what recentControl last read.
+	registrations sync.Map
 	// refusals has, by queue, when Paused was last refused.
 	refusals  sync.Map
 	lingering sync.WaitGroup

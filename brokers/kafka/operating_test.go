@@ -72,6 +72,8 @@ func TestQueuesAreFoundByNameAlone(t *testing.T) {
 		rig.ErrorHas(t, park(own), "is not a parking queue", base+"-failed")
 	}
 	rig.Must(t, park(base+"-failed"))
+	rig.Must(t, park(base+"-imported"))
+	rig.Equal(t, "a new parking queue with any name", queuesOf(t, operator, base+"-imported"), []driver.Queue{{Name: base + "-imported", Parking: true, Depth: 1}})
 }
 
 // findingsOn returns the findings on the topics with a prefix, by the rest of their name and their check.

@@ -12,7 +12,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
-	"github.com/tailrace-go/tailrace/deadletter"
 )
 
 func workQueue(sub driver.Subscription, backlog driver.Stats) driver.Queue {
@@ -20,7 +19,7 @@ func workQueue(sub driver.Subscription, backlog driver.Stats) driver.Queue {
 }
 
 func (k *kafka) Queue(ctx context.Context, queue string) (driver.Queue, error) {
-	known, err := k.control(ctx, queue)
+	known, err := k.recentControl(ctx, queue)
 	if err != nil && !errors.Is(err, kerr.TopicAuthorizationFailed) { // A foreign topic's users have no rights on ours.
 		return driver.Queue{}, err
 	}
@@ -29,7 +28,7 @@ func (k *kafka) Queue(ctx context.Context, queue string) (driver.Queue, error) {
 		backlog, err := k.backlog(ctx, sub)
 		return workQueue(sub, backlog), err
 	}
-	name, described := escape(queue), driver.Queue{Name: queue, Parking: known.Parking || deadletter.IsParkingName(queue)}
+	name, described := escape(queue), driver.Queue{Name: queue, Parking: known.Parking || hasParkingName(queue)}
 	var use usage
 	if !described.Parking {
 		if use, err = k.usageOf(ctx, queue); err != nil {
@@ -42,6 +41,25 @@ func (k *kafka) Queue(ctx context.Context, queue string) (driver.Queue, error) {
 		described.Depth, err = k.largestLag(ctx, use)
 	}
 	return described, err
+}
+
+// registration is a subscription's names, as they were read a moment ago.
+type registration struct {
+	control
+	read time.Time
+}
+
+// recentControl halves the requests of a replay, which asks for its target's backlog before every page.
+func (k *kafka) recentControl(ctx context.Context, queue string) (control, error) {
+	const life = 5 * time.Second
+	if last, found := k.registrations.Load(queue); found && time.Since(last.(registration).read) < life {
+		return last.(registration).control, nil
+	}
+	known, err := k.control(ctx, queue)
+	if known.Subscription != nil {
+		k.registrations.Store(queue, registration{known, time.Now()})
+	}
+	return known, err
 }
 
 // usage is what a topic is for, where neither its name nor a control topic says so.

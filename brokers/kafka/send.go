@@ -35,6 +35,9 @@ func destinationTopic(to driver.Destination) string {
 
 // blueprintFor says how to create a destination's topic, or is nil if that is not ours to do.
 func (k *kafka) blueprintFor(to driver.Destination) *blueprint {
+	if to.Kind == driver.ToParking && to.Subscription.Queue == "" {
+		return keeping(1)
+	}
 	if to.Kind == driver.ToParking || to.Kind == driver.ToQueue && to.Delay > 0 {
 		return k.ownBlueprint(to.Subscription)
 	}

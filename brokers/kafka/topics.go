@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/deadletter"
 )
 
 const (
@@ -57,7 +58,11 @@ func removalsTopic(parkingTopic string) string    { return parkingTopic + ".remo
 func parkingTopic(sub driver.Subscription) string { return escape(sub.DeadLetterQueue) }
 
 // alwaysParks matches the names that stay those of parking queues even if a route consumes them.
-func alwaysParks(queue string) bool { return strings.HasSuffix(queue, ".dlq") }
+func alwaysParks(queue string) bool {
+	return strings.HasSuffix(queue, ".dlq") || strings.HasSuffix(queue, ".audit-trail")
+}
+
+func hasParkingName(queue string) bool { return alwaysParks(queue) || deadletter.IsParkingName(queue) }
 
 // tiers sort waits by their size. A consumer holds a tier's records in memory until
 // they are due; when too many wait for that, a record waits only behind similar ones.

@@ -54,14 +54,13 @@ func newLimiter(perSecond float64) *rate.Limiter {
 
 func (r *replay) openLanes(ctx context.Context) {
 	byTarget := map[target]*lane{}
-	_, hasJournals := r.broker.Driver().(driver.Journal)
 	for _, b := range r.batches {
 		l := byTarget[b.target()]
 		if l == nil {
 			l = &lane{target: b.target(), lowest: math.MaxInt}
 			described, err := describeQueue(ctx, r.broker, l.name) // If it is missing, sending says so.
 			l.observable, l.parksIn = err == nil, described.ParksIn
-			l.hasJournal = hasJournals && !l.topic && described.ParksIn != ""
+			l.hasJournal = l.observable && !l.topic && r.hasJournal(ctx, &described)
 			if !l.observable && r.limiter == nil {
 				l.limiter = newLimiter(blindRate)
 			}
@@ -69,6 +68,14 @@ func (r *replay) openLanes(ctx context.Context) {
 		}
 		b.lane, l.batches, l.overflowed = l, append(l.batches, b), l.overflowed || b.Reason == deadletter.MaxLen
 	}
+}
+
+func (r *replay) hasJournal(ctx context.Context, queue *driver.Queue) bool {
+	_, hasJournals := r.broker.Driver().(driver.Journal)
+	if mixed, ok := r.broker.Driver().(driver.Mixed); ok {
+		return hasJournals && mixed.IsSubscription(ctx, queue.Name)
+	}
+	return hasJournals && (!queue.Parking || queue.ParksIn != "")
 }
 
 func (l *lane) stop(why Obstacle) {

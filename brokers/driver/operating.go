@@ -33,6 +33,12 @@ type Queue struct {
 	ParksIn string
 }
 
+// Mixed is a Driver that can also send to work queues which are not subscriptions, and so must not be given a journal.
+type Mixed interface {
+	// IsSubscription is false if it cannot tell.
+	IsSubscription(ctx context.Context, queue string) bool
+}
+
 // Pauser is a Driver that keeps a switch for each subscription, which all its
 // replicas read. The switch lasts until it is changed, with or without consumers.
 type Pauser interface {

@@ -125,3 +125,10 @@ func (r *rabbit) depthOf(ctx context.Context, queue string) (int, error) {
 		return r.counter.requireDepth(queue)
 	}, nil)
 }
+
+var _ driver.Mixed = (*rabbit)(nil)
+
+func (r *rabbit) IsSubscription(ctx context.Context, queue string) bool {
+	hasHub, _ := administer(ctx, r.consuming, func(a *admin) (bool, error) { return a.hasExchange(hub(queue)) })
+	return hasHub
+}

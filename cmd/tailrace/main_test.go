@@ -15,6 +15,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/everybroker"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
@@ -58,7 +59,7 @@ func runScript(t *testing.T, name string, environment ...string) {
 			env.Vars = append(append(env.Vars, environment...), "GORACE=atexit_sleep_ms=0")
 			return nil
 		},
-		Cmds: map[string]func(*testscript.TestScript, bool, []string){"fails": fails},
+		Cmds: scriptCommands(t),
 	})
 }
 
@@ -75,11 +76,23 @@ func fails(ts *testscript.TestScript, _ bool, args []string) {
 
 func TestUsage(t *testing.T) { runScript(t, "usage") }
 
-func TestOnSQLite(t *testing.T) {
-	url := "sqlite:" + filepath.Join(t.TempDir(), "tailrace.db")
-	failOrders(t, url)
-	runScript(t, "operate", "TAILRACE_BROKER="+url)
+// TestEveryBroker runs everything on one broker of each kind, as some are slow to start.
+func TestEveryBroker(t *testing.T) {
+	everybroker.Run(t, func(t *testing.T, url string) {
+		t.Run("first steps", func(t *testing.T) {
+			failOrders(t, url)
+			runScript(t, "operate", "TAILRACE_BROKER="+url)
+		})
+		t.Run("pile", func(t *testing.T) { runScript(t, "pile", "TAILRACE_BROKER="+url) })
+		t.Run("canary", func(t *testing.T) { runScript(t, "canary", "TAILRACE_BROKER="+url) })
+		t.Run("killed", func(t *testing.T) { testKilledReplay(t, url) })
+		t.Run("watch", func(t *testing.T) { testWatch(t, url) })
+		t.Run("round trip", func(t *testing.T) { testRoundTrip(t, url) })
+		t.Run("backlog", func(t *testing.T) { testBacklogMove(t, url) })
+	})
 }
+
+func TestFiles(t *testing.T) { runScript(t, "files", "TAILRACE_BROKER="+everybroker.SQLite(t)) }
 
 func TestForeignLetters(t *testing.T) {
 	t.Run("sqlite", func(t *testing.T) { operateOnForeign(t, "sqlite:"+filepath.Join(t.TempDir(), "tailrace.db")) })
@@ -113,17 +126,11 @@ func operateOnForeign(t *testing.T, url string) {
 	runScript(t, "foreign", "TAILRACE_BROKER="+url)
 }
 
-func TestOnRabbitMQ(t *testing.T) {
-	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
-		failOrders(t, host.URL)
-		runScript(t, "operate", "TAILRACE_BROKER="+host.URL)
-	})
-}
-
-func TestSixReasonsOnRabbitMQ(t *testing.T) {
+func TestSevenReasonsOnRabbitMQ(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
 		failOrders(t, host.URL)
 		host.Dial(t).DeadLetterEachWay("orders.dlq")
+		rig.Park(t, host.Open(t), "orders", deadletter.Envelope{ID: "bare"})
 		want := slices.Sorted(slices.Values(append(host.Names(t, "queues"), "orders.audit-trail")))
 		t.Cleanup(func() { rig.Equal(t, "queues", host.Names(t, "queues"), want) })
 		runScript(t, "reasons", "TAILRACE_BROKER="+host.URL, "WRONG_PASSWORD="+strings.Replace(host.URL, ":guest@", ":hunter2@", 1))

@@ -17,8 +17,8 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 )
 
-// dueReserve is the room that headerDue takes.
-const dueReserve = 48
+// dueReserve is the room that headerDue and headerUndated take.
+const dueReserve = 64
 
 func destinationTopic(to driver.Destination) string {
 	switch sub := to.Subscription; {
@@ -89,6 +89,9 @@ func (k *kafka) Send(ctx context.Context, to driver.Destination, messages []dead
 		record, err := toRecord(name, &messages[i], limit-dueReserve)
 		if err == nil && to.Delay > 0 {
 			record.Headers = append(record.Headers, dueHeader(due))
+		}
+		if err == nil && to.Kind != driver.ToTopic && messages[i].Properties.Timestamp.IsZero() {
+			record.Headers = append(record.Headers, kgo.RecordHeader{Key: headerUndated})
 		}
 		return record, err
 	}

@@ -14,6 +14,8 @@ const (
 	headerUUID = "_watermill_message_uuid"
 	// headerDue is when a record of a retry topic may run, in Unix microseconds.
 	headerDue = "tailrace-due"
+	// headerUndated marks the copy of a message that has no timestamp, as one from another broker may not.
+	headerUndated = "tailrace-undated"
 
 	// batchOverhead and headerOverhead bound the framing of a batch with one record, and of a header.
 	batchOverhead  = 128
@@ -76,6 +78,7 @@ func recordSize(record *kgo.Record) int {
 func fromRecord(record *kgo.Record) deadletter.Envelope {
 	message := deadletter.Envelope{Key: record.Key, Payload: record.Value}
 	var types, properties []byte
+	dated := record.Timestamp.UnixMilli() > 0
 	for i, header := range record.Headers {
 		switch {
 		case header.Key == headerUUID && len(header.Value) > 0 && message.ID == "":
@@ -84,6 +87,8 @@ func fromRecord(record *kgo.Record) deadletter.Envelope {
 			types = header.Value
 		case header.Key == sidecar.Properties:
 			properties = header.Value
+		case header.Key == headerUndated:
+			dated = false
 		case header.Key == headerDue:
 		default:
 			if message.Headers == nil {
@@ -97,7 +102,7 @@ func fromRecord(record *kgo.Record) deadletter.Envelope {
 		}
 	}
 	sidecar.Restore(&message, types, properties)
-	if message.Properties.Timestamp.IsZero() && record.Timestamp.UnixMilli() > 0 {
+	if message.Properties.Timestamp.IsZero() && dated {
 		message.Properties.Timestamp = record.Timestamp.UTC()
 	}
 	return message

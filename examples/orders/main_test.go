@@ -4,15 +4,13 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
-	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
-	"github.com/tailrace-go/tailrace/internal/kafkatest"
-	"github.com/tailrace-go/tailrace/internal/rabbittest"
+	"github.com/tailrace-go/tailrace/internal/everybroker"
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
 
@@ -24,20 +22,26 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func TestOnSQLite(t *testing.T) { testStory(t, "sqlite:"+filepath.Join(t.TempDir(), "tailrace.db")) }
-
-func TestOnRabbitMQ(t *testing.T) {
-	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) { testStory(t, host.URL) })
+// TestEveryBrokerTellsTheSameStory runs one binary on each, and compares what it parks with what it does on SQLite.
+func TestEveryBrokerTellsTheSameStory(t *testing.T) {
+	want := testStory(t, everybroker.SQLite(t))
+	everybroker.Run(t, func(t *testing.T, url string) { rig.Equal(t, "letters", testStory(t, url), want) })
 }
 
-func TestOnKafka(t *testing.T) {
-	rig.Brokers(t, "Kafka")
-	t.Parallel()
-	// Its topics have fixed names, so it gets a Kafka of its own.
-	testStory(t, kafkatest.In(t, rig.StartNodes(t, "kafka").Dir).URL)
+// normalized drops what depends on the moment, or names the broker.
+func normalized(letter deadletter.Letter) deadletter.Letter {
+	letter.ID, letter.FirstFailedAt, letter.LastFailedAt = "", time.Time{}, time.Time{}
+	origin := &letter.Origin
+	origin.Broker, origin.Exchange, origin.Partition, origin.Offset = "", "", nil, nil
+	for i := range letter.History {
+		letter.History[i].At, letter.History[i].RetryAt = time.Time{}, time.Time{}
+	}
+	properties := &letter.Message.Properties
+	properties.Timestamp, properties.Exchange, properties.DeliveryMode = time.Time{}, "", 0
+	return letter
 }
 
-func testStory(t *testing.T, url string) {
+func testStory(t *testing.T, url string) map[string]deadletter.Letter {
 	t.Helper()
 	prints := func(args []string, lines ...string) {
 		t.Helper()
@@ -52,11 +56,10 @@ func testStory(t *testing.T, url string) {
 	}
 	prints(nil, "order-1  handled   on attempt 1", "order-2  handled   on attempt 3", "order-3  retrying", "tailrace list orders.dlq")
 
-	broker, err := brokers.Open(t.Context(), url)
-	rig.Must(t, err)
-	defer broker.Close()
+	broker, letters := everybroker.Open(t, url), map[string]deadletter.Letter{}
 	var fates []string
 	for _, letter := range rig.Letters(t, broker, "orders.dlq") {
+		letters[letter.MessageID] = normalized(letter)
 		fates = append(fates, fmt.Sprintf("%s %s after %d, by %s", letter.MessageID, letter.Reason, letter.Attempts, letter.Error.Rule))
 	}
 	slices.Sort(fates)
@@ -66,4 +69,5 @@ func testStory(t *testing.T, url string) {
 
 	rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 1)
 	prints([]string{"-recovered"}, "order-3  handled   on attempt 1")
+	return letters
 }

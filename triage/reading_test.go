@@ -1,0 +1,126 @@
+package triage_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/triage"
+)
+
+func failedWith(text string) *deadletter.Letter {
+	return &deadletter.Letter{Reason: deadletter.Exhausted, Origin: deadletter.Origin{Queue: "orders"}, Error: deadletter.Error{Message: text}}
+}
+
+func TestErrorsFold(t *testing.T) {
+	for pattern, texts := range map[string][]string{
+		"dial tcp *: connection refused": {"dial tcp 10.0.0.7:5432: connection refused", "dial tcp [::1]:80: connection refused", "dial tcp db.internal:5432: connection refused"},
+		"order * not found.":             {"order 17 not found.", "order -3 not found.", "order 3fa85f64-5717-4562-b3fc-2c963f66afa6 not found.", `order "a \" b" not found.`},
+		"can't mail *":                   {"can't mail sales@example.org", "can't mail 'root'"},
+		"read *: timeout after *":        {"read 1.2.3.4:5->6.7.8.9:10: timeout after 1.5s", "read 1.2.3.4:6->6.7.8.9:10: timeout after 300ms"},
+		"missing [*] at *":               {"missing [1, 2, 3] at 2026-01-02T03:04:05Z", "missing [9] at 03:04"},
+		"GET /orders/*/items":            {"GET /orders/12/items", "GET /orders/ab3/items"},
+	} {
+		diagnosis := triage.Diagnosis{Queue: "orders.dlq"}
+		for _, text := range texts {
+			diagnosis.Add(failedWith(text))
+		}
+		causes := diagnosis.Causes()
+		rig.Equal(t, pattern, []any{len(causes), causes[0].Pattern, causes[0].ID}, []any{1, pattern, triage.CauseOf(failedWith(texts[0]))})
+	}
+	if triage.CauseOf(failedWith("bank is down")) == triage.CauseOf(failedWith("mail is down")) {
+		t.Error("different errors share a cause")
+	}
+}
+
+func TestCausesAreBoundedAndStillCountEverything(t *testing.T) {
+	diagnosis, total := triage.Diagnosis{}, 0
+	for i := range 12_000 {
+		diagnosis.Add(failedWith(strings.Map(func(r rune) rune { return r - '0' + 'a' }, fmt.Sprint(i))))
+	}
+	causes := diagnosis.Causes()
+	for _, cause := range causes {
+		total += cause.Count
+	}
+	rig.Equal(t, "causes, letters and the rest", []int{len(causes), total, causes[0].Count}, []int{10_001, 12_000, 2000})
+}
+
+func TestParseTime(t *testing.T) {
+	now := time.Date(2026, 3, 10, 12, 0, 0, 0, time.UTC)
+	for text, want := range map[string]string{
+		"2h": "2026-03-10T10:00:00Z", "7d": "2026-03-03T12:00:00Z", "1d12h": "2026-03-09T00:00:00Z", " 1.5D ": "2026-03-09T00:00:00Z",
+		"2026-01-31": "2026-01-31T00:00:00Z", "2026-01-31 08:30": "2026-01-31T08:30:00Z", "2026-01-31T08:30:00.5+02:00": "2026-01-31T06:30:00Z",
+	} {
+		got, err := triage.ParseTime(text, now)
+		rig.Must(t, err)
+		rig.Equal(t, text, got.UTC().Format(time.RFC3339), want)
+	}
+	for _, text := range []string{"", "7", "-2h", "nand", "1e9d", "01/02/2026", "0001-01-01"} {
+		_, err := triage.ParseTime(text, now)
+		rig.ErrorHas(t, err, "is not a time")
+	}
+}
+
+func TestWhere(t *testing.T) {
+	letter := &deadletter.Letter{Attempts: 5, Message: deadletter.Envelope{
+		Payload: []byte("\uFEFF" + `{"id":9007199254740993,"total":1.5,"items":[{"sku":"a"}]}`),
+		Headers: deadletter.Headers{{Name: "x-n", Value: int8(7)}, {Name: "raw", Value: []byte("eu")}},
+	}}
+	for condition, want := range map[string]bool{
+		`payload.id == 9007199254740993`: true, `payload.id == 9007199254740992`: false, `payload.total > 1 && attempts == 5`: true,
+		`any(payload.items, .sku == "a")`: true, `headers["x-n"] == 7 && headers.raw == "eu"`: true, `body contains "sku"`: true,
+		`payload.missing.deeper > 1`: false, `payload.missing == nil`: true, `payload.total`: false,
+	} {
+		matches, err := triage.Filter{Where: condition}.Matcher()
+		rig.Must(t, err)
+		rig.Equal(t, condition, matches(letter), want)
+	}
+}
+
+func TestALetterWithoutATimeMatchesNoPeriod(t *testing.T) {
+	for _, filter := range []triage.Filter{{Since: time.Unix(1, 0)}, {Before: time.Now()}} {
+		matches, err := filter.Matcher()
+		rig.Must(t, err)
+		rig.Equal(t, "matches", matches(&deadletter.Letter{}), false)
+	}
+}
+
+func TestRedaction(t *testing.T) {
+	redaction := triage.Redaction{Headers: []string{"authorization"}, Fields: []string{"card.number", "SSN"}}
+	for payload, want := range map[string]string{
+		`{"card": {"number": 41114111, "exp": 1}, "number": 2}`: `{"card": {"number": "[redacted]", "exp": 1}, "number": 2}`,
+		`[{"a":{"ssn":{"x":"41114111"}}},{"\u0073sn":null}]`:    `[{"a":{"ssn":"[redacted]"}},{"\u0073sn":"[redacted]"}]`,
+		`{"body":"{\"ssn\":\"41114111\"}"}`:                     `{"body":"{\"ssn\":\"[redacted]\"}"}`,
+		`{"ssn":"41114111",`:                                    `[redacted]`,
+		"\x00\x0141114111":                                      `[redacted]`,
+	} {
+		letter := failedWith("refused tok-123 for " + payload)
+		letter.History = []deadletter.Event{{Error: letter.Error.Message}}
+		letter.Message = deadletter.Envelope{Payload: []byte(payload), Headers: deadletter.Headers{{Name: "Authorization", Value: "Bearer tok-123"}}}
+		before := fmt.Sprintf("%v", *letter)
+		hidden := redaction.Apply(letter)
+		rig.Equal(t, "payload", string(hidden.Message.Payload), want)
+		if all := fmt.Sprintf("%v", hidden); strings.Contains(all, "41114111") || strings.Contains(all, "tok-123") {
+			t.Errorf("a secret shows in %s", all)
+		}
+		rig.Equal(t, "the original", fmt.Sprintf("%v", *letter), before)
+	}
+}
+
+func TestEditedPayload(t *testing.T) {
+	for _, c := range [][3]string{
+		{`{"a":1}`, "\uFEFF{\r\n\"a\":2}\r\n", "{\n\"a\":2}"},
+		{"text\r\n", "\xff\xfeo\x00k\x00\r\x00\n\x00", "ok\r\n"},
+		{"\x00binary", "\xff\xfe\r\n", "\xff\xfe\r\n"},
+		{`{"broken`, `{"still broken`, `{"still broken`},
+	} {
+		got, err := triage.EditedPayload([]byte(c[0]), []byte(c[1]))
+		rig.Must(t, err)
+		rig.Equal(t, c[0], string(got), c[2])
+	}
+	_, err := triage.EditedPayload([]byte("café"), []byte("caf\xe9"))
+	rig.ErrorHas(t, err, "UTF-8")
+}

@@ -3,7 +3,6 @@ package nats
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strconv"
 	"time"
 
@@ -93,9 +92,9 @@ func (l *link) reclaim(ctx context.Context, info *jetstream.ConsumerInfo) error 
 	var subject string
 	last := info.Delivered.Stream
 	for sequence := max(info.AckFloor.Stream, last-min(last, reclaimSpan)) + 1; sequence <= last; sequence++ {
-		subject = fmt.Sprintf("$JS.ACK.%s.%s.1.%d.%d.0.0", info.Stream, info.Name, sequence, info.Delivered.Consumer)
+		subject = receiptFor(info, sequence)
 		// A delay takes it out of the line for redelivery, where it may be ahead of its turn.
-		if err := errors.Join(l.conn.Publish(subject, []byte("-NAK 1s")), l.conn.Publish(subject, verdictRelease)); err != nil {
+		if err := errors.Join(l.conn.Publish(subject, []byte(verdictRelease+" 1s")), l.conn.Publish(subject, []byte(verdictRelease))); err != nil {
 			return err
 		}
 	}

@@ -99,11 +99,10 @@ func (l *link) annotate(ctx context.Context, config jetstream.StreamConfig, meta
 
 // probe checks the right to publish to subjects, with messages that their streams must refuse.
 func (l *link) probe(ctx context.Context, subjects ...string) error {
-	requests, errs := make([]*nats.Msg, len(subjects)), make([]error, len(subjects))
-	for i, subject := range subjects {
-		requests[i] = &nats.Msg{Subject: subject, Header: nats.Header{jetstream.ExpectedStreamHeader: {"tailrace+probe"}}}
-	}
-	l.exchange(ctx, requests, errs)
+	errs := make([]error, len(subjects))
+	l.exchange(ctx, errs, func(i int) *nats.Msg {
+		return &nats.Msg{Subject: subjects[i], Header: nats.Header{jetstream.ExpectedStreamHeader: {"tailrace+probe"}}}
+	})
 	for i, err := range errs {
 		if _, answered := errors.AsType[*jetstream.APIError](err); err != nil && !answered {
 			return fmt.Errorf("cannot publish to %q: %w", subjects[i], err)

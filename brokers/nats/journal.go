@@ -25,7 +25,7 @@ func (c *client) Append(ctx context.Context, sub driver.Subscription, record []b
 	}
 	store := func() error {
 		var errs [1]error
-		l.exchange(ctx, []*nats.Msg{{Subject: journalSubject(sub.Queue), Data: record}}, errs[:])
+		l.exchange(ctx, errs[:], func(int) *nats.Msg { return &nats.Msg{Subject: journalSubject(sub.Queue), Data: record} })
 		return errs[0]
 	}
 	if err := store(); !errors.Is(err, nats.ErrNoResponders) {

@@ -38,11 +38,9 @@ func (c *connector) connected(ctx context.Context) (*nats.Conn, error) {
 		if c.dial == nil {
 			return nil, driver.ErrClosed
 		}
-		conn, err := c.dial()
-		if err != nil {
+		if err := c.redial(ctx); err != nil {
 			return nil, err
 		}
-		c.conn = conn
 	}
 	restored := c.conn.StatusChanged(nats.CONNECTED)
 	defer c.conn.RemoveStatusListener(restored)
@@ -56,6 +54,30 @@ func (c *connector) connected(ctx context.Context) (*nats.Conn, error) {
 		}
 	}
 	return c.conn, nil
+}
+
+// redial returns when ctx ends, which the client's dial does not.
+func (c *connector) redial(ctx context.Context) error {
+	type outcome struct {
+		conn *nats.Conn
+		err  error
+	}
+	dialled := make(chan outcome)
+	go func() {
+		conn, err := c.dial()
+		select {
+		case dialled <- outcome{conn, err}:
+		case <-ctx.Done():
+			conn.Close() // It may be nil.
+		}
+	}()
+	select {
+	case result := <-dialled:
+		c.conn = result.conn
+		return result.err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 // link is one unbroken stretch of a connection. Whatever is in flight ends with it.
@@ -114,7 +136,7 @@ func (l *link) subscribe(subject string, receive nats.MsgHandler) (*nats.Subscri
 	return subscription, subscription.SetPendingLimits(-1, -1)
 }
 
-// bound returns a context that also ends with the link, and when the server refuses a publish.
+// bound returns a context that also ends with the link, and when the server denies a right that it needs.
 // It says so only out of band, and the call would otherwise wait for its deadline.
 func (l *link) bound(ctx context.Context) (_ context.Context, cancel func()) {
 	ctx, end := context.WithCancelCause(ctx)
@@ -123,7 +145,7 @@ func (l *link) bound(ctx context.Context) (_ context.Context, cancel func()) {
 		for tick := time.Tick(250 * time.Millisecond); ctx.Err() == nil; {
 			select {
 			case <-tick:
-				if err := l.conn.LastError(); !errors.Is(err, before) && isRefusedPublish(err) {
+				if err := l.conn.LastError(); !errors.Is(err, before) && (denies(err, "$JS.") || denies(err, ownSubjects)) {
 					end(err)
 				}
 			case <-ctx.Done():
@@ -136,8 +158,9 @@ func (l *link) bound(ctx context.Context) (_ context.Context, cancel func()) {
 	}
 }
 
-func isRefusedPublish(err error) bool {
-	return errors.Is(err, nats.ErrPermissionViolation) && strings.Contains(err.Error(), "for Publish to")
+// denies matches the refusal of a publish to a subject with the prefix.
+func denies(err error, prefix string) bool {
+	return errors.Is(err, nats.ErrPermissionViolation) && strings.Contains(err.Error(), `for Publish to "`+prefix)
 }
 
 // question is a request that waits for its answer.
@@ -156,39 +179,36 @@ type batch struct {
 // answerTimeout bounds the wait for answers, which a cluster drops while it elects a leader.
 const answerTimeout = 10 * time.Second
 
-// exchange sends requests to JetStream in order, without waiting between them, and records each one's
-// outcome in errs. It skips those that are nil. A caller that sends one at a time pays for no timer of the client's.
-func (l *link) exchange(ctx context.Context, requests []*nats.Msg, errs []error) {
-	b := &batch{errs: errs, done: make(chan struct{})}
+// exchange sends a request to JetStream for each of errs, in order and without waiting between them, and records
+// their outcomes there. build may use one message for all, and returns nil to skip one.
+func (l *link) exchange(ctx context.Context, errs []error, build func(i int) *nats.Msg) {
+	b := &batch{errs: errs, open: len(errs), done: make(chan struct{})}
 	l.mu.Lock()
 	first := l.asked
-	l.asked += uint64(len(requests))
-	for i, request := range requests {
-		if request != nil {
-			l.questions[first+uint64(i)] = question{b, i}
-			b.open++
-		}
+	l.asked += uint64(len(errs))
+	for i := range errs {
+		l.questions[first+uint64(i)] = question{b, i}
 	}
-	idle := b.open == 0
 	l.mu.Unlock()
-	if idle {
-		return
-	}
 	var failure error
-	for i := 0; i < len(requests) && failure == nil; i++ {
-		if requests[i] != nil {
-			requests[i].Reply = l.inbox + strconv.FormatUint(first+uint64(i), 36)
-			failure = l.conn.PublishMsg(requests[i])
+	reply := append(make([]byte, 0, 64), l.inbox...)
+	for i := range errs {
+		number := first + uint64(i)
+		if request := build(i); request == nil {
+			l.conclude(number, errs[i])
+		} else if failure == nil {
+			request.Reply = string(strconv.AppendUint(reply, number, 36))
+			failure = l.conn.PublishMsg(request)
 		}
 	}
-	if failure == nil {
+	if failure == nil && len(errs) > 0 {
 		timeout := time.NewTimer(answerTimeout)
 		defer timeout.Stop()
 		select {
 		case <-b.done:
 			return
 		case <-timeout.C:
-			if failure = l.conn.LastError(); !isRefusedPublish(failure) {
+			if failure = l.conn.LastError(); !denies(failure, "") {
 				failure = errNoAnswer
 			}
 		case <-ctx.Done():
@@ -199,7 +219,7 @@ func (l *link) exchange(ctx context.Context, requests []*nats.Msg, errs []error)
 	} else if errors.Is(failure, nats.ErrReconnectBufExceeded) {
 		failure = errDisconnected
 	}
-	for i := range requests {
+	for i := range errs {
 		l.conclude(first+uint64(i), failure)
 	}
 }

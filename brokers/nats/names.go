@@ -43,8 +43,8 @@ func token(name string) string {
 // topicSubject is the topic itself, wildcards and all, unless NATS forbids or reserves that subject.
 func topicSubject(topic string) string {
 	tokens := strings.Split(topic, ".")
-	rest := slices.Index(tokens, ">")
-	if slices.Contains(tokens, "") || rest >= 0 && rest < len(tokens)-1 || strings.ContainsFunc(topic, unicode.IsSpace) ||
+	strayArrow := strings.Contains(strings.TrimSuffix("."+topic, ".>"), ">")
+	if slices.Contains(tokens, "") || strayArrow || strings.ContainsFunc(topic, unicode.IsSpace) ||
 		topic[0] == '$' || tokens[0] == "_INBOX" || tokens[0]+"." == ownSubjects {
 		return ownSubjects + "topic." + token(topic)
 	}

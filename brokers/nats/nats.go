@@ -74,6 +74,9 @@ func open(ctx context.Context, config Config, connector *connector) (*brokers.Br
 	defer cancel()
 	err := d.do(ctx, func(ctx context.Context, l *link) error {
 		_, err := l.js.AccountInfo(ctx)
+		if denied := l.conn.LastError(); err != nil && errors.Is(denied, nats.ErrPermissionViolation) { // as to its inbox
+			return denied
+		}
 		return err
 	})
 	if err != nil {

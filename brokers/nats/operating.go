@@ -104,13 +104,13 @@ func (c *client) Queue(ctx context.Context, name string) (queue driver.Queue, er
 		}
 		found, err := l.findTopic(ctx, name)
 		switch {
-		case err == nil && (roleOf(found.info()) == roleParking || deadletter.IsParkingName(name)):
+		case err == nil && roleOf(found.info()) == roleParking:
 			queue, err = describeParking(ctx, name, found)
 		case subErr == nil:
 			queue, err = l.describeWork(ctx, sub)
 		case err == nil:
 			queue, err = describeParking(ctx, name, found)
-			queue.Parking = false
+			queue.Parking = deadletter.IsParkingName(name)
 		case errors.Is(err, jetstream.ErrStreamNotFound):
 			err = subErr
 		}
@@ -125,7 +125,7 @@ func parkingNames(info *jetstream.StreamInfo) (names []string) {
 		return []string{info.Config.Metadata[metaName]}
 	}
 	for _, subject := range info.Config.Subjects {
-		if roleOf(info) != roleRetry && deadletter.IsParkingName(subject) {
+		if roleOf(info) == "" && deadletter.IsParkingName(subject) {
 			names = append(names, subject)
 		}
 	}

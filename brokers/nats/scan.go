@@ -28,9 +28,10 @@ const (
 
 // scan is one pass over a parking queue.
 type scan struct {
-	link  *link
-	from  place
-	visit driver.Visitor
+	client *client
+	link   *link
+	from   place
+	visit  driver.Visitor
 	// hold is nil for a scan that only browses.
 	hold *hold
 	// next and last are the sequence numbers that are still to be seen.
@@ -40,7 +41,7 @@ type scan struct {
 }
 
 func (c *client) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
-	s := &scan{visit: visit}
+	s := &scan{client: c, visit: visit}
 	find := func(ctx context.Context, l *link) (err error) {
 		s.link = l
 		s.from, err = l.findLetters(ctx, queue)
@@ -60,7 +61,7 @@ func (c *client) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 		defer s.hold.release()
 	}
 	info := s.from.info()
-	s.next, s.last, s.cleared = max(1, info.State.FirstSeq), info.State.LastSeq, roleOf(info) == roleParking && !info.Config.DenyPurge
+	s.next, s.last, s.cleared = max(1, info.State.FirstSeq), info.State.LastSeq, roleOf(info) == roleParking && len(info.Config.Subjects) == 1 && !info.Config.DenyPurge
 	return s.run(ctx)
 }
 
@@ -171,36 +172,33 @@ func (s *scan) offer(ctx context.Context, page []stored) error {
 	if s.hold == nil {
 		return err
 	}
-	// The copies are stored, so an interruption must not leave their letters.
+	// The copies are stored, so an interruption, or a new connection, must not leave their letters.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
 	defer cancel()
-	if removeErr := s.link.do(ctx, func(ctx context.Context) error { return s.remove(ctx, page[:len(letters)], indexes) }); removeErr != nil {
+	if removeErr := s.client.do(ctx, func(ctx context.Context, l *link) error { return s.remove(ctx, l, page[:len(letters)], indexes) }); removeErr != nil {
 		return errors.Join(err, fmt.Errorf("cannot remove letters: %w", removeErr))
 	}
 	return err
 }
 
-func (s *scan) remove(ctx context.Context, page []stored, indexes []int) error {
+func (s *scan) remove(ctx context.Context, l *link, page []stored, indexes []int) error {
 	indexes = slices.Compact(slices.Sorted(slices.Values(indexes)))
 	if s.cleared = s.cleared && len(indexes) == len(page); len(indexes) == 0 {
 		return nil
 	}
 	// In a stream that was made anew during the visit, the same numbers are other letters.
-	now, err := s.link.js.Stream(ctx, s.from.name())
+	now, err := l.js.Stream(ctx, s.from.name())
 	if err != nil {
 		return err
 	} else if !now.CachedInfo().Created.Equal(s.from.info().Created) {
 		return fmt.Errorf("the stream %q was replaced", s.from.name())
 	}
 	if s.cleared {
-		return s.from.stream.Purge(ctx, jetstream.WithPurgeSequence(page[len(page)-1].sequence+1))
+		return now.Purge(ctx, jetstream.WithPurgeSequence(page[len(page)-1].sequence+1))
 	}
 	for part := range slices.Chunk(indexes, removalsAtOnce) {
-		requests, errs := make([]*nats.Msg, len(part)), make([]error, len(part))
-		for i, index := range part {
-			requests[i] = s.link.removal(s.from.name(), page[index].sequence)
-		}
-		s.link.exchange(ctx, requests, errs)
+		errs := make([]error, len(part))
+		l.exchange(ctx, errs, func(i int) *nats.Msg { return l.removal(s.from.name(), page[part[i]].sequence) })
 		if err := cmp.Or(slices.DeleteFunc(errs, isAlreadyGone)...); err != nil {
 			return err
 		}

@@ -43,11 +43,15 @@ func (c *client) HeaderRoom(to driver.Destination, message *deadletter.Envelope)
 			t = &target{limit: int(l.conn.MaxPayload())}
 		}
 	}
-	header, err := toHeader(message)
-	if err != nil {
+	if ample := min(t.limit-len(message.Payload), maxHeaderBytes) - spare(to) - mostHeaderBytes(message); ample >= maxHeaderBytes/2 {
+		return ample
+	}
+	d := newDraft()
+	defer d.discard()
+	if d.write(message) != nil {
 		return 0
 	}
-	return room(header, message.Payload, t.limit) - spare(to)
+	return d.room(t.limit) - spare(to)
 }
 
 func (c *client) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) []error {
@@ -78,35 +82,30 @@ func (c *client) Send(ctx context.Context, to driver.Destination, messages []dea
 // send returns an error that holds for all the messages. If their stream has gone, it looks once more.
 func (l *link) send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope, errs []error) error {
 	var t *target
-	key, requests := keyOf(to), make([]*nats.Msg, len(messages))
+	key, d := keyOf(to), newDraft()
+	defer d.discard()
 	unheard := func(err error) bool { return errors.Is(err, nats.ErrNoResponders) }
 	for again := false; ; again = true {
 		var err error
 		if t, err = l.target(ctx, key, t); err != nil {
 			return err
 		}
-		for i := range messages {
-			if requests[i] = nil; !again || unheard(errs[i]) {
-				requests[i], errs[i] = t.request(to, &messages[i])
+		l.exchange(ctx, errs, func(i int) *nats.Msg {
+			if again && !unheard(errs[i]) {
+				return nil
 			}
-		}
-		l.exchange(ctx, requests, errs)
+			if errs[i] = d.fit(&messages[i], t.limit, spare(to), to.Kind); errs[i] != nil {
+				return nil
+			}
+			if d.Subject = t.subject; spare(to) > 0 {
+				d.Subject = waitSubject(to.Subscription.Queue, rand.Text())
+				d.add(headerSchedule, "@at "+time.Now().Add(to.Delay).UTC().Format(time.RFC3339Nano))
+				d.add(headerScheduleTarget, t.subject)
+			}
+			return &d.Msg
+		})
 		if err := l.stillReceived(ctx, key, t); err != nil || again || !slices.ContainsFunc(errs, unheard) {
 			return err
 		}
 	}
-}
-
-func (t *target) request(to driver.Destination, message *deadletter.Envelope) (*nats.Msg, error) {
-	header, err := fit(message, t.limit, spare(to), to.Kind)
-	if err != nil {
-		return nil, err
-	}
-	request := &nats.Msg{Subject: t.subject, Header: header, Data: message.Payload}
-	if to.Kind == driver.ToQueue && to.Delay > 0 {
-		request.Subject = waitSubject(to.Subscription.Queue, rand.Text())
-		header.Set(headerSchedule, "@at "+time.Now().Add(to.Delay).UTC().Format(time.RFC3339Nano))
-		header.Set(headerScheduleTarget, t.subject)
-	}
-	return request, nil
 }

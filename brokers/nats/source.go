@@ -48,6 +48,8 @@ func newSource(l *link, info *jetstream.ConsumerInfo, index int) *source {
 	return &source{link: l, info: info, index: uint64(index), pulse: max(lease/4, time.Millisecond)} //nolint:gosec // There are three.
 }
 
+func worthAPull(window int) int { return max(1, window/4) }
+
 // plan returns how many messages to pull now, and counts them as asked for.
 func (s *source) plan(window, held int) int {
 	free := window - held
@@ -55,7 +57,7 @@ func (s *source) plan(window, held int) int {
 		free = min(free, max(1, s.backlog))
 	}
 	n := free - s.asked
-	if n <= 0 || s.asked > 0 && n < window/4 {
+	if n <= 0 || s.asked > 0 && n < worthAPull(window) {
 		return 0
 	}
 	n = min(n, cmp.Or(s.info.Config.MaxRequestBatch, math.MaxInt))
@@ -100,14 +102,14 @@ func (s *source) cancelPulls(ctx context.Context) error {
 }
 
 func (s *source) pass(v verdict) error {
-	if s.unparks && &v.body[0] == &verdictAck[0] {
+	if s.unparks && v.body == verdictAck {
 		removal := s.link.removal(s.info.Stream, v.tag>>sourceBits)
 		removal.Reply = s.link.inbox + "-" // The API wants one. A letter that stays is handled, and not lost.
 		if err := s.link.conn.PublishMsg(removal); err != nil {
 			return err
 		}
 	}
-	return s.link.conn.Publish(v.subject, v.body)
+	return s.link.conn.Publish(v.subject, []byte(v.body))
 }
 
 func (s *source) envelope(msg *nats.Msg) deadletter.Envelope {
@@ -169,6 +171,22 @@ func readReceipt(subject string) (_ receipt, valid bool) {
 		}
 	}
 	return receipt{numbers[0], numbers[1], numbers[2], int(min(numbers[4], math.MaxInt32))}, true
+}
+
+// receiptFor names a delivery that this client has not received.
+func receiptFor(consumer *jetstream.ConsumerInfo, sequence uint64) string {
+	return fmt.Sprintf("$JS.ACK.%s.%s.1.%d.%d.0.0", consumer.Stream, consumer.Name, sequence, consumer.Delivered.Consumer)
+}
+
+// probeConsumer checks the rights to pull and to acknowledge, without which nothing would arrive, or everything again and again.
+func (l *link) probeConsumer(ctx context.Context, consumer *jetstream.ConsumerInfo) error {
+	_, err := l.conn.RequestWithContext(ctx, l.pullSubject(consumer), []byte("{")) // The server refuses it as malformed.
+	if err == nil {
+		if err = l.awaitVerdicts(ctx, receiptFor(consumer, 1)); errors.Is(err, nats.ErrNoResponders) {
+			return nil
+		}
+	}
+	return err
 }
 
 // awaitVerdicts returns once a consumer has read the verdicts sent so far. It answers

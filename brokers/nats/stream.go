@@ -17,8 +17,12 @@ import (
 	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
-// closeTimeout bounds each wait for the server while a stream gives messages back.
-const closeTimeout = 3 * time.Second
+const (
+	// closeTimeout bounds the wait for the server while a stream gives messages back.
+	closeTimeout = 3 * time.Second
+	// linger is how long verdicts and small pulls wait for more, to share a write. No delivery waits for it.
+	linger = 2 * time.Millisecond
+)
 
 var errStreamClosed = errors.New("the stream is closed")
 
@@ -43,8 +47,13 @@ type stream struct {
 	held     map[uint64]string
 	buffer   []driver.Delivery
 	verdicts []verdict
-	// writing keeps the verdicts in order.
+	// lingering is set while later runs, to wake the goroutine that writes.
+	lingering bool
+	later     *time.Timer
+
+	// writing keeps the verdicts in order, and guards written, whose memory they take turns with.
 	writing sync.Mutex
+	written []verdict
 }
 
 const sourceBits = 2
@@ -54,13 +63,13 @@ func (s *stream) sourceOf(tag uint64) *source { return s.sources[tag&(1<<sourceB
 type verdict struct {
 	tag     uint64
 	subject string
-	body    []byte
+	body    string
 }
 
-var (
-	verdictAck     = []byte("+ACK")
-	verdictRelease = []byte("-NAK")
-	verdictRenew   = []byte("+WPI")
+const (
+	verdictAck     = "+ACK"
+	verdictRelease = "-NAK"
+	verdictRenew   = "+WPI"
 )
 
 func (c *client) Consume(ctx context.Context, sub driver.Subscription, window int) (driver.Stream, error) {
@@ -73,6 +82,7 @@ func (c *client) Drain(ctx context.Context, sub driver.Subscription, window int)
 
 func (c *client) consume(ctx context.Context, sub driver.Subscription, window int, drain bool) (driver.Stream, error) {
 	s := &stream{client: c, window: window, held: map[uint64]string{}, arrived: make(chan struct{}, 1), chores: make(chan struct{}, 1)}
+	s.later = time.AfterFunc(linger, func() { wake.Up(s.chores) })
 	err := c.do(ctx, func(ctx context.Context, l *link) error {
 		s.link = l
 		if err := s.findSources(ctx, sub, drain); err != nil {
@@ -118,6 +128,9 @@ func (s *stream) findSources(ctx context.Context, sub driver.Subscription, drain
 	}
 	for i, consumer := range consumers {
 		s.sources = append(s.sources, newSource(s.link, consumer, i))
+		if err := s.link.probeConsumer(ctx, consumer); err != nil {
+			return err
+		}
 	}
 	s.sources[0].subject = found.subject()
 	s.sources[0].unparks = found.subject() == parkedSubject(sub.Queue)
@@ -141,10 +154,20 @@ func (s *stream) receive(from *source, msg *nats.Msg) {
 		s.buffer = append(s.buffer, delivery)
 	}
 	s.held[delivery.Tag] = msg.Reply
-	dry := from.asked == 0
+	if from.asked == 0 {
+		s.writeSoon(s.window - len(s.held))
+	}
 	s.mu.Unlock()
-	if wake.Up(s.arrived); dry {
+	wake.Up(s.arrived)
+}
+
+// writeSoon does so at once if there are enough places to ask for.
+func (s *stream) writeSoon(places int) {
+	if places >= worthAPull(s.window) {
 		wake.Up(s.chores)
+	} else if !s.lingering {
+		s.lingering = true
+		s.later.Reset(linger)
 	}
 }
 
@@ -184,17 +207,18 @@ func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
 func (s *stream) Ack(tag uint64)     { s.settle(tag, verdictAck) }
 func (s *stream) Release(tag uint64) { s.settle(tag, verdictRelease) }
 
-func (s *stream) settle(tag uint64, body []byte) {
+func (s *stream) settle(tag uint64, body string) {
 	s.mu.Lock()
 	full := len(s.held)-len(s.buffer) >= s.window
 	s.settleLocked(tag, body)
+	s.writeSoon(len(s.verdicts))
 	s.mu.Unlock()
-	if wake.Up(s.chores); full {
+	if full {
 		wake.Up(s.arrived)
 	}
 }
 
-func (s *stream) settleLocked(tag uint64, body []byte) {
+func (s *stream) settleLocked(tag uint64, body string) {
 	if subject, held := s.held[tag]; held {
 		delete(s.held, tag)
 		s.verdicts = append(s.verdicts, verdict{tag, subject, body})
@@ -239,7 +263,7 @@ func (s *stream) flush() error {
 	var batches [1 << sourceBits]int
 	s.mu.Lock()
 	verdicts := s.verdicts
-	s.verdicts = nil
+	s.verdicts, s.written, s.lingering = s.written[:0], verdicts, false
 	for i, source := range s.sources {
 		batches[i] = source.plan(s.window, len(s.held))
 	}
@@ -301,6 +325,7 @@ func (s *stream) Resize(ctx context.Context, window int) error {
 		s.window = window
 		s.mu.Unlock()
 		wake.Up(s.chores)
+		wake.Up(s.arrived)
 		return nil
 	}
 	err := s.giveBack(ctx, false)

@@ -1,16 +1,19 @@
 package nats
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/url"
+	"os"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nkeys"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/internal/hostlist"
@@ -68,7 +71,7 @@ func (s *settings) set(name string, options url.Values) (err error) {
 	case "creds":
 		option = nats.UserCredentials(value)
 	case "nkey":
-		option, err = nats.NkeyOptionFromSeed(value)
+		option, err = readSeed(value)
 	case "inbox_prefix":
 		option = nats.CustomInboxPrefix(value)
 	case "tls", "cacertfile", "certfile", "keyfile":
@@ -83,4 +86,18 @@ func (s *settings) set(name string, options url.Values) (err error) {
 		s.client = append(s.client, option)
 	}
 	return err
+}
+
+// readSeed allows a byte order mark, which the client's own reader does not.
+func readSeed(path string) (nats.Option, error) {
+	content, err := os.ReadFile(path) //nolint:gosec // The user names it.
+	if err != nil {
+		return nil, err
+	}
+	pair, err := nkeys.ParseDecoratedUserNKey(bytes.TrimPrefix(content, []byte("\uFEFF")))
+	if err != nil {
+		return nil, err
+	}
+	public, err := pair.PublicKey()
+	return nats.Nkey(public, pair.Sign), err
 }

@@ -8,6 +8,7 @@ import (
 	"net/textproto"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/nats-io/nats.go"
 
@@ -86,8 +87,42 @@ func bookkeepingLast(a, b deadletter.Header) int {
 
 func byName(a, b deadletter.Header) int { return strings.Compare(a.Name, b.Name) }
 
-func toHeader(message *deadletter.Envelope) (nats.Header, error) {
-	out := lines{make(nats.Header, len(message.Headers)+2), make([]string, 0, len(message.Headers)+2)}
+// draft is a message on its way out. The client copies what it publishes, so one serves many in turn.
+type draft struct {
+	nats.Msg
+	// values holds the headers' values, and size counts their lines' bytes.
+	values []string
+	size   int
+}
+
+var drafts = sync.Pool{New: func() any { return &draft{Msg: nats.Msg{Header: nats.Header{}}} }}
+
+func newDraft() *draft { return drafts.Get().(*draft) } //nolint:forcetypeassert // It holds nothing else.
+
+func (d *draft) reset() {
+	clear(d.Header)
+	clear(d.values)
+	d.Data, d.values, d.size = nil, d.values[:0], 0
+}
+
+func (d *draft) discard() {
+	d.reset()
+	drafts.Put(d)
+}
+
+func (d *draft) add(name, value string) {
+	d.size += len(name) + len(value) + lineOverhead
+	if earlier := d.Header[name]; earlier != nil {
+		d.Header[name] = append(earlier, value)
+		return
+	}
+	d.values = append(d.values, value)
+	d.Header[name] = slices.Clip(d.values[len(d.values)-1:])
+}
+
+func (d *draft) write(message *deadletter.Envelope) error {
+	d.reset()
+	d.Data = message.Payload
 	left := rest{Version: 1}
 	if message.Payload != nil {
 		left.Message.Payload = []byte{}
@@ -95,12 +130,12 @@ func toHeader(message *deadletter.Envelope) (nats.Header, error) {
 	if !isLine(message.ID) {
 		left.Message.ID = message.ID
 	} else if message.ID != "" {
-		out.add(headerUUID, message.ID)
+		d.add(headerUUID, message.ID)
 	}
 	if key := string(message.Key); !isLine(key) {
 		left.Message.Key = message.Key
 	} else if message.Key != nil {
-		out.add(headerKey, key)
+		d.add(headerKey, key)
 	}
 	typed := false
 	for _, header := range message.Headers {
@@ -112,7 +147,7 @@ func toHeader(message *deadletter.Envelope) (nats.Header, error) {
 		case header.Value == nil:
 			left.Message.Headers = append(left.Message.Headers, header)
 		case isFreeName(header.Name) && isLine(text):
-			out.add(swapPrefix(header.Name, controlPrefix, inertPrefix), text)
+			d.add(swapPrefix(header.Name, controlPrefix, inertPrefix), text)
 		default:
 			left.Message.Headers = append(left.Message.Headers, deadletter.Header{Name: header.Name, Value: text})
 		}
@@ -121,32 +156,16 @@ func toHeader(message *deadletter.Envelope) (nats.Header, error) {
 	if m := &left.Message; m.ID != "" || m.Key != nil || m.Payload == nil || m.Headers != nil || left.Order != nil {
 		encoded, err := json.Marshal(left)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		out.add(headerRest, string(encoded))
+		d.add(headerRest, string(encoded))
 	}
 	if !typed && message.Properties == (deadletter.Properties{}) {
-		return out.header, nil
+		return nil
 	}
 	asRead := *message
 	asRead.Headers = slices.SortedStableFunc(slices.Values(message.Headers), bookkeepingLast)
-	err := sidecar.Write(&asRead, func(name string, value []byte) { out.add(name, string(value)) })
-	return out.header, err
-}
-
-// lines builds a header whose values share one allocation.
-type lines struct {
-	header nats.Header
-	values []string
-}
-
-func (l *lines) add(name, value string) {
-	if earlier := l.header[name]; earlier != nil {
-		l.header[name] = append(earlier, value)
-		return
-	}
-	l.values = append(l.values, value)
-	l.header[name] = slices.Clip(l.values[len(l.values)-1:])
+	return sidecar.Write(&asRead, func(name string, value []byte) { d.add(name, string(value)) })
 }
 
 // orderOf returns rest.Order, or nil if sorting by name gives the order back.
@@ -240,17 +259,16 @@ func readRest(text string) (left rest) {
 
 // arrange ignores an order that does not fit, as when a stock handler has added a header.
 func arrange(headers deadletter.Headers, order []int) {
-	slices.SortStableFunc(headers, byName)
-	own := 0
-	for i, header := range headers {
-		if !deadletter.IsBookkeeping(header.Name) {
-			if own++; own <= i {
-				slices.SortStableFunc(headers, bookkeepingLast)
-				own = len(headers.Without(deadletter.IsBookkeeping))
-				break
-			}
+	slices.SortStableFunc(headers, func(a, b deadletter.Header) int {
+		if last := deadletter.IsBookkeeping(a.Name); last != deadletter.IsBookkeeping(b.Name) {
+			return bookkeepingLast(a, b)
 		}
+		return byName(a, b)
+	})
+	if order == nil {
+		return
 	}
+	own := len(headers.Without(deadletter.IsBookkeeping))
 	if len(order) != own {
 		return
 	}
@@ -264,51 +282,58 @@ func arrange(headers deadletter.Headers, order []int) {
 	}
 }
 
-func headerSize(header nats.Header) int {
-	size := blockOverhead
-	for name, values := range header {
-		for _, value := range values {
-			size += len(name) + len(value) + lineOverhead
+// room returns how many bytes of headers could be added within a message's limit. It is negative for one that is too large.
+func (d *draft) room(limit int) int {
+	room := min(limit-len(d.Data), maxHeaderBytes) - blockOverhead - d.size
+	if d.size == 0 && len(d.Data) <= limit { // It needs no block of headers.
+		return max(0, room)
+	}
+	return room
+}
+
+// mostHeaderBytes bounds what write makes of a message's headers, far more cheaply.
+func mostHeaderBytes(message *deadletter.Envelope) int {
+	const escaped, framing = len(`\u0000`), 64
+	if message.Properties != (deadletter.Properties{}) {
+		return maxHeaderBytes
+	}
+	size := 2*framing + escaped*(len(message.ID)+len(message.Key))
+	for _, header := range message.Headers {
+		text, isText := header.Value.(string)
+		if !isText {
+			return maxHeaderBytes
 		}
+		size += framing + escaped*(len(header.Name)+len(text))
 	}
 	return size
 }
 
-// room returns how many bytes of headers could be added within a message's limit. It is negative for one that is too large.
-func room(header nats.Header, payload []byte, limit int) int {
-	if len(header) == 0 && len(payload) <= limit {
-		return max(0, min(limit-len(payload), maxHeaderBytes)-blockOverhead)
-	}
-	return min(limit-len(payload), maxHeaderBytes) - headerSize(header)
-}
-
-// fit returns the headers of a message that must stay within limit, with spare bytes left over.
+// fit writes a message that must stay within limit, with spare bytes left over.
 // A copy may lose the line breaks of its failure's text, which take more room than a letter allows for.
 // A letter that still does not fit may lose its types and properties, as it has nowhere else to go.
-func fit(message *deadletter.Envelope, limit, spare int, kind driver.DestinationKind) (nats.Header, error) {
-	header, err := toHeader(message)
-	if err == nil && kind != driver.ToTopic && room(header, message.Payload, limit) < spare {
+func (d *draft) fit(message *deadletter.Envelope, limit, spare int, kind driver.DestinationKind) error {
+	err := d.write(message)
+	if err == nil && kind != driver.ToTopic && d.room(limit) < spare {
 		flat := *message
 		flat.Headers = slices.Clone(message.Headers)
-		for i, h := range flat.Headers {
-			if text, isText := h.Value.(string); isText && deadletter.IsBookkeeping(h.Name) {
+		for i, header := range flat.Headers {
+			if text, isText := header.Value.(string); isText && deadletter.IsBookkeeping(header.Name) {
 				flat.Headers[i].Value = strings.Join(strings.Fields(text), " ")
 			}
 		}
-		header, err = toHeader(&flat)
+		if err = d.write(&flat); kind == driver.ToParking && d.room(limit) < spare {
+			flat.Properties = deadletter.Properties{}
+			for i, header := range flat.Headers {
+				flat.Headers[i].Value = header.Text()
+			}
+			err = d.write(&flat)
+		}
 	}
-	if err != nil {
-		return nil, err
+	if err == nil && d.room(limit) < spare {
+		return fmt.Errorf("the message has %d bytes of payload and %d of headers; the limit is %d in all, and %d for headers: %w",
+			len(d.Data), blockOverhead+d.size+spare, limit, maxHeaderBytes, nats.ErrMaxPayload)
 	}
-	if kind == driver.ToParking && room(header, message.Payload, limit) < spare {
-		header.Del(sidecar.Types)
-		header.Del(sidecar.Properties)
-	}
-	if room(header, message.Payload, limit) < spare {
-		return nil, fmt.Errorf("the message has %d bytes of payload and %d of headers; the limit is %d in all, and %d for headers: %w",
-			len(message.Payload), headerSize(header)+spare, limit, maxHeaderBytes, nats.ErrMaxPayload)
-	}
-	return header, nil
+	return err
 }
 
 // dropControl removes what the server added to a message in a stream where Tailrace alone writes.

@@ -65,6 +65,7 @@ func main() {
 		{"RabbitMQ", *rabbitURL != "", rabbitContests, onRabbit},
 		{"Kafka", *kafkaURL != "", kafkaContests, onRoomyKafka},
 		{"Redis", *redisURL != "", redisContests, onRedis},
+		{"NATS", *natsURL != "", natsContests, onNATS},
 		{"PostgreSQL", *postgresURL != "", postgresContests, func(m measure) float64 { return tailraceOnPostgres(m).measure() }},
 		{"SQLite", *local, sqliteContests, onSQLite},
 		{"Middleware", *local && !*memory, middlewareContests, nil},
@@ -72,7 +73,7 @@ func main() {
 		switch ran = ran || s.given; {
 		case !s.given:
 		case *memory:
-			runAll(s.name, memoryContests(s.fresh))
+			runAll(s.name, memoryContests(s.name, s.fresh))
 		default:
 			runAll(s.name, s.contests())
 		}

@@ -14,7 +14,7 @@ import (
 
 const largestPayload = 8 << 20
 
-func memoryContests(fresh func(measure) float64) (contests []contest) {
+func memoryContests(system string, fresh func(measure) float64) (contests []contest) {
 	for _, backlog := range []struct {
 		name            string
 		messages, bytes int
@@ -24,6 +24,9 @@ func memoryContests(fresh func(measure) float64) (contests []contest) {
 		{"1,000,000 × 128 B", 1_000_000, 128, 0},
 		{"160 × 8 MiB, slow handler", 160, largestPayload, 300 * time.Millisecond},
 	} {
+		if system == "NATS" && backlog.bytes == largestPayload { // It is past max_payload.
+			continue
+		}
 		contests = append(contests, contest{"memory, " + backlog.name, "MiB", []entrant{{"Tailrace", func() float64 {
 			return fresh(func(broker *brokers.Broker, topic string) float64 {
 				fillWith(broker, topic, backlog.messages, backlog.bytes)

@@ -28,25 +28,28 @@ type natsArena struct {
 	topic string
 }
 
-func onNATS(name string, measure func(natsArena) float64) entrant {
-	return entrant{name, func() float64 {
-		ctx, conn := context.Background(), get(nats.Connect(*natsURL))
-		defer conn.Close()
-		a := natsArena{get(brokers.Open(ctx, *natsURL)), get(jetstream.New(conn)), "bench-" + rand.Text()[:8]}
-		defer func() {
-			must(a.broker.Close())
-			for name := range a.js.StreamNames(ctx).Name() {
-				if strings.HasPrefix(name, a.topic) {
-					must(a.js.DeleteStream(ctx, name))
-				}
+// inNATSArena gives a peer a parking stream like the one that Tailrace makes, but on a plain subject.
+func inNATSArena[T any](forPeer bool, work func(natsArena) T) T {
+	ctx, conn := context.Background(), get(nats.Connect(*natsURL))
+	defer conn.Close()
+	a := natsArena{get(brokers.Open(ctx, *natsURL)), get(jetstream.New(conn)), "bench-" + rand.Text()[:8]}
+	defer func() {
+		must(a.broker.Close())
+		for name := range a.js.StreamNames(ctx).Name() {
+			if strings.HasPrefix(name, a.topic) {
+				must(a.js.DeleteStream(ctx, name))
 			}
-		}()
-		if name != "Tailrace" { // The others park on a plain subject, in a stream like the one that Tailrace makes.
-			get(a.js.CreateStream(ctx, jetstream.StreamConfig{Name: a.topic + "-dlq", Subjects: []string{a.topic + ".dlq"}}))
 		}
-		must(a.broker.Declare(ctx, brokers.Subscription{Topic: a.topic}))
-		return measure(a)
-	}}
+	}()
+	if forPeer {
+		get(a.js.CreateStream(ctx, jetstream.StreamConfig{Name: a.topic + "-dlq", Subjects: []string{a.topic + ".dlq"}}))
+	}
+	must(a.broker.Declare(ctx, brokers.Subscription{Topic: a.topic}))
+	return work(a)
+}
+
+func onNATS(m measure) float64 {
+	return inNATSArena(false, func(a natsArena) float64 { return m(a.broker, a.topic) })
 }
 
 func watermillNATSPublisher() message.Publisher {
@@ -86,12 +89,9 @@ func (t *trial) runWatermillNATS(a natsArena) float64 {
 	}
 	r := message.NewDefaultRouter(nil)
 	for range *workers {
-		r.AddConsumerHandler(rand.Text(), a.topic, quiet, func(msg *message.Message) error { return t.handle(msg.UUID) })
+		r.AddConsumerHandler(rand.Text(), a.topic, quiet, t.handleMessage)
 	}
-	var running sync.WaitGroup
-	running.Go(func() { must(r.Run(context.Background())) })
-	defer running.Wait()
-	defer r.Close()
+	defer runStock(r)()
 	return t.rate()
 }
 
@@ -184,41 +184,35 @@ func (a natsArena) copy(n int) (copied int) {
 }
 
 func natsContests() (contests []contest) {
+	add := func(name string, tailrace measure, bare, stock func(natsArena) float64) {
+		contests = append(contests, contest{name, "messages/s", []entrant{
+			{"Tailrace", func() float64 { return onNATS(tailrace) }},
+			{"bare", func() float64 { return inNATSArena(true, bare) }},
+			{"watermill-nats", func() float64 { return inNATSArena(true, stock) }},
+		}})
+	}
 	for _, w := range workloads {
-		enter := func(name string, run func(*trial, natsArena) float64) entrant {
-			return onNATS(name, func(a natsArena) float64 {
+		filled := func(run func(*trial, natsArena) float64) func(natsArena) float64 {
+			return func(a natsArena) float64 {
 				t := newTrial(w, w.messages/natsShare)
 				fill(a.broker, a.topic, t.messages)
 				return run(t, a)
-			})
+			}
 		}
-		contests = append(contests, contest{"NATS " + w.name, "messages/s", []entrant{
-			enter("Tailrace", func(t *trial, a natsArena) float64 { return t.runTailrace(a.broker, a.topic) }),
-			enter("bare", (*trial).runBareNATS),
-			enter("watermill-nats", (*trial).runWatermillNATS),
-		}})
+		add(w.name, w.tailraceDrains(w.messages/natsShare), filled((*trial).runBareNATS), filled((*trial).runWatermillNATS))
 	}
 	for _, p := range publishers {
-		contests = append(contests, contest{"NATS " + p.name, "messages/s", []entrant{
-			onNATS("Tailrace", func(a natsArena) float64 { return p.rate(func(n int) { fill(a.broker, a.topic, n) }) }),
-			onNATS("bare", func(a natsArena) float64 { return p.rate(a.publish) }),
-			onNATS("watermill-nats", func(a natsArena) float64 {
-				publisher := watermillNATSPublisher()
-				defer publisher.Close()
-				return p.rate(func(n int) { fill(publisher, a.topic, n) })
-			}),
-		}})
+		add(p.name, p.tailrace, func(a natsArena) float64 { return p.rate(a.publish) }, func(a natsArena) float64 {
+			publisher := watermillNATSPublisher()
+			defer publisher.Close()
+			return p.rateOf(publisher, a.topic)
+		})
 	}
-	triage := func(name string, tailrace func(*brokers.Broker, string) float64, bare func(a natsArena, n int) int) contest {
-		return contest{"NATS " + name, "letters/s", []entrant{
-			onNATS("Tailrace", func(a natsArena) float64 { return tailrace(a.broker, a.topic) }),
-			onNATS("bare", func(a natsArena) float64 {
-				n := parkBacklog(a.broker, a.topic)
-				return perSecond(n, func() int { return bare(a, n) })
-			}),
-		}}
-	}
-	return append(contests,
-		triage("list", listRate, func(a natsArena, n int) int { return a.scan(n, func(jetstream.Msg) {}) }),
-		triage("replay", replayRate, natsArena.copy))
+	bare := figures(func() letterRates {
+		return inNATSArena(true, func(a natsArena) letterRates {
+			n := parkBacklog(a.broker, a.topic)
+			return letterRates{perSecond(n, func() int { return a.scan(n, func(jetstream.Msg) {}) }), perSecond(n, func() int { return a.copy(n) })}
+		})
+	})
+	return append(contests, letterContests(lettersOn(onNATS, tailraceLetterRates), bare)...)
 }

@@ -66,10 +66,13 @@ type Diagnosis struct {
 
 // Add counts a letter.
 func (d *Diagnosis) Add(letter *deadletter.Letter) {
+	d.causeFor(CauseOf(letter), letter).count(letter.LastFailedAt, letter.Replays)
+}
+
+func (d *Diagnosis) causeFor(id string, letter *deadletter.Letter) *Cause {
 	if d.causes == nil {
 		d.causes = map[string]*Cause{}
 	}
-	id := CauseOf(letter)
 	cause := d.causes[id]
 	switch {
 	case cause != nil:
@@ -82,16 +85,18 @@ func (d *Diagnosis) Add(letter *deadletter.Letter) {
 			d.causes[string(letter.Reason)] = cause
 		}
 	}
-	if cause.Count++; letter.Replays >= replayLimit {
-		cause.ReplayedOften++
+	return cause
+}
+
+func (c *Cause) count(failedAt time.Time, replays int) {
+	if c.Count++; replays >= replayLimit {
+		c.ReplayedOften++
 	}
-	if at := letter.LastFailedAt; !at.IsZero() {
-		if cause.First.IsZero() || at.Before(cause.First) {
-			cause.First = at
-		}
-		if at.After(cause.Last) {
-			cause.Last = at
-		}
+	if !failedAt.IsZero() && (c.First.IsZero() || failedAt.Before(c.First)) {
+		c.First = failedAt
+	}
+	if failedAt.After(c.Last) {
+		c.Last = failedAt
 	}
 }
 

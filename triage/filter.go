@@ -33,6 +33,8 @@ type Filter struct {
 	Where string `json:"where,omitempty"`
 	// Limit ends the selection after so many letters. Zero means all.
 	Limit int `json:"limit,omitempty"`
+	// Redaction hides values from ErrorText and Where, whose matches would otherwise give them away.
+	Redaction Redaction `json:"-"`
 }
 
 // Matcher returns the test that the filter stands for, apart from Limit. It is safe for concurrent use.
@@ -46,15 +48,20 @@ func (f Filter) Matcher() (func(*deadletter.Letter) bool, error) {
 	}
 	ids, causes, origins := newSet(f.IDs), newSet(lowered(f.Causes)), newSet(f.Origins)
 	traces, errorText := newSet(lowered(f.TraceIDs)), strings.ToLower(f.ErrorText)
+	matchesText := func(l *deadletter.Letter) bool {
+		if !f.Redaction.IsZero() {
+			l = new(f.Redaction.Apply(l))
+		}
+		return (errorText == "" || strings.Contains(strings.ToLower(l.Error.Type+": "+l.Error.Message), errorText)) && where(l)
+	}
 	return func(l *deadletter.Letter) bool {
 		return (ids == nil || ids[l.ID] || ids[l.MessageID]) &&
 			(len(f.Reasons) == 0 || slices.Contains(f.Reasons, l.Reason)) &&
 			(origins == nil || origins[l.Origin.Queue]) &&
 			f.covers(l.LastFailedAt) &&
-			(errorText == "" || strings.Contains(strings.ToLower(l.Error.Type+": "+l.Error.Message), errorText)) &&
 			(traces == nil || slices.ContainsFunc(traceIDs(l), func(id string) bool { return traces[id] })) &&
 			(causes == nil || causes[CauseOf(l)]) &&
-			where(l)
+			(errorText == "" && f.Where == "" || matchesText(l))
 	}, nil
 }
 

@@ -14,7 +14,8 @@ import (
 // FindOptions narrow a search.
 type FindOptions struct {
 	// Queues are the parking queues to search, with their audit trails. The default is all.
-	Queues    []string
+	Queues []string
+	// Redaction also keeps the audit trail from being searched by business id, which could be a hidden value.
 	Redaction Redaction
 }
 
@@ -79,7 +80,7 @@ func Find(ctx context.Context, broker *brokers.Broker, id string, options FindOp
 	}
 	for _, trail := range trails {
 		changes, err := readTrail(ctx, broker, trail, func(l *ChangedLetter) bool {
-			return l.ID == id || aliases[l.MessageID] || l.BusinessID == id || l.TraceID == trace
+			return l.ID == id || aliases[l.MessageID] || l.BusinessID == id && options.Redaction.IsZero() || l.TraceID == trace
 		})
 		conclude(trail, err)
 		found.Changes = append(found.Changes, slices.DeleteFunc(changes, func(change Change) bool { return len(change.Letters) == 0 })...)

@@ -55,6 +55,8 @@ func (r Redaction) Apply(letter *deadletter.Letter) deadletter.Letter {
 type redactor struct {
 	Redaction
 	secrets []string
+	// substitute, if set, returns the JSON that takes a chosen field's place.
+	substitute func(path string, value []byte) []byte
 }
 
 func (r *redactor) message(message *deadletter.Envelope) deadletter.Envelope {
@@ -132,8 +134,11 @@ func (w *jsonWalk) value(path string) {
 	if w.chosen(path) {
 		var secret any
 		_ = w.decoder.Decode(&secret)
-		w.note(secret)
-		w.replace(before, Redacted)
+		if w.note(secret); w.substitute == nil {
+			w.replace(before, quoted(Redacted))
+		} else {
+			w.replace(before, w.substitute(path, w.document[w.start(before):w.decoder.InputOffset()]))
+		}
 		return
 	}
 	token, _ := w.decoder.Token()
@@ -152,18 +157,26 @@ func (w *jsonWalk) value(path string) {
 	case string: // Envelopes often carry JSON inside a string.
 		if inner := []byte(token); bytes.ContainsAny(inner, "{[") && json.Valid(inner) {
 			if hidden := w.json(inner, path); !bytes.Equal(hidden, inner) {
-				w.replace(before, string(hidden))
+				w.replace(before, quoted(string(hidden)))
 			}
 		}
 	}
 }
 
-// replace puts a string in place of the value that was just read.
-func (w *jsonWalk) replace(before int, text string) {
-	start := len(w.document) - len(bytes.TrimLeft(w.document[before:], ":, \t\r\n"))
-	quoted, _ := json.Marshal(text) // A string always encodes.
-	w.out = append(append(w.out, w.document[w.copied:start]...), quoted...)
+// start returns where the value begins that follows an offset.
+func (w *jsonWalk) start(before int) int {
+	return len(w.document) - len(bytes.TrimLeft(w.document[before:], ":, \t\r\n"))
+}
+
+// replace puts other JSON in place of the value that was just read.
+func (w *jsonWalk) replace(before int, value []byte) {
+	w.out = append(append(w.out, w.document[w.copied:w.start(before)]...), value...)
 	w.copied = int(w.decoder.InputOffset())
+}
+
+func quoted(text string) []byte {
+	encoded, _ := json.Marshal(text) // A string always encodes.
+	return encoded
 }
 
 func (r *redactor) note(secret any) {

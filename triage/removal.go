@@ -48,6 +48,7 @@ type Selection struct {
 	queue   string
 	filter  Filter
 	pending map[letterKey]int32
+	saved   bool
 }
 
 // Select reads the queue, and changes nothing.
@@ -69,7 +70,24 @@ func Select(ctx context.Context, broker *brokers.Broker, queue string, filter Fi
 	return s, nil
 }
 
-// DiscardOptions need Save or NoCopy.
+// Save writes the letters as Export does, and leaves them parked. Discard then takes only those that were written.
+func (s *Selection) Save(ctx context.Context, out io.Writer) error {
+	e, written := newExporter(out, s.queue, Redaction{}), map[letterKey]int32{}
+	err := browse(ctx, s.broker, s.queue, Filter{}, func(letter *deadletter.Letter, message *deadletter.Envelope) error {
+		key := keyOf(letter)
+		if written[key] == s.pending[key] {
+			return nil
+		}
+		written[key]++
+		return e.write(letter, message)
+	})
+	if err = cmp.Or(err, e.out.Flush()); err == nil {
+		s.pending, s.saved = written, true
+	}
+	return err
+}
+
+// DiscardOptions need Save or NoCopy, unless the selection has been saved.
 type DiscardOptions struct {
 	// Save gets the letters as Export writes them, before they are removed. If it has
 	// a method Sync, as a file does, that is called first too.
@@ -84,7 +102,7 @@ type DiscardOptions struct {
 // Discard removes the letters. The tally is valid even with an error.
 func (s *Selection) Discard(ctx context.Context, options DiscardOptions) (Tally, error) {
 	detail := "without a copy"
-	if options.Save != nil {
+	if options.Save != nil || s.saved && !options.NoCopy {
 		detail = "saved to " + cmp.Or(options.SavedAs, "a file")
 	} else if !options.NoCopy {
 		return Tally{}, errors.New("discarding needs Save, or NoCopy to waive it")

@@ -282,6 +282,8 @@ func (p *pass) ship(ctx context.Context, l *lane, letters []*candidate) {
 func (p *pass) copyOf(ctx context.Context, c *candidate, to target) (deadletter.Envelope, telemetry.Span) {
 	letter := c.letter
 	if letter.Origin.Queue = to.name; p.options.Edited != nil {
+		// Once a hidden value is edited away, nothing could tell that its earlier errors quote one.
+		letter = p.options.Redaction.Apply(&letter)
 		letter.Message = *p.options.Edited
 		letter.Message.Headers = letter.Message.Headers.Without(deadletter.IsBookkeeping)
 	}

@@ -23,7 +23,7 @@ type AuditOptions struct {
 	Since, Before time.Time
 	// Letters fills in each change's Letters, which can be many.
 	Letters bool
-	// Redaction applies to edited letters' originals.
+	// Redaction applies to edited letters' originals. It also hides filters' texts, and business ids.
 	Redaction Redaction
 }
 
@@ -62,8 +62,18 @@ func arrange(changes []Change, redaction Redaction) []Change {
 		if original := changes[i].Original; original != nil && !redaction.IsZero() {
 			changes[i].Original = new(redaction.parked(original))
 		}
-		if !redaction.IsZero() && changes[i].Filter.Where != "" { // It may spell out a hidden value.
-			changes[i].Filter.Where = Redacted
+		if redaction.IsZero() {
+			continue
+		}
+		// These may spell out a hidden value, and the message that would tell is not there.
+		texts := []*string{&changes[i].Filter.Where, &changes[i].Filter.ErrorText}
+		for j := range changes[i].Letters {
+			texts = append(texts, &changes[i].Letters[j].BusinessID)
+		}
+		for _, text := range texts {
+			if *text != "" {
+				*text = Redacted
+			}
 		}
 	}
 	slices.SortFunc(changes, func(a, b Change) int { return cmp.Or(a.At.Compare(b.At), cmp.Compare(a.ID, b.ID)) })

@@ -21,6 +21,14 @@ type Reading struct {
 	ScannedAt time.Time `json:"scanned_at,omitzero"`
 }
 
+func (r *Reading) see(parkedAt time.Time) {
+	if parkedAt.IsZero() {
+		r.Undated++
+	} else if r.Oldest.IsZero() || parkedAt.Before(r.Oldest) {
+		r.Oldest = parkedAt
+	}
+}
+
 // Depth counts a parking queue's letters, and reads none.
 func Depth(ctx context.Context, broker *brokers.Broker, queue string) (int, error) {
 	described, err := describeQueue(ctx, broker, queue)
@@ -85,11 +93,7 @@ func (w *Watcher) Read(ctx context.Context, queue string) (Reading, error) {
 func (q *watched) scan(ctx context.Context, broker *brokers.Broker) error {
 	fresh := Reading{Queue: q.Queue, Depth: q.Depth, ScannedAt: time.Now()}
 	err := browse(ctx, broker, q.Queue, Filter{}, func(letter *deadletter.Letter, _ *deadletter.Envelope) error {
-		if at := letter.LastFailedAt; at.IsZero() {
-			fresh.Undated++
-		} else if fresh.Oldest.IsZero() || at.Before(fresh.Oldest) {
-			fresh.Oldest = at
-		}
+		fresh.see(letter.LastFailedAt)
 		return nil
 	})
 	if err == nil {

@@ -126,6 +126,9 @@ that file exists. The exit status is 0, 1 on failure or a finding, and 2 on wron
 	group("Change",
 		a.replayCommand(), a.discardCommand(), a.importCommand(), a.moveCommand(), a.pauseCommand(), a.resumeCommand(), a.topologyCommand(),
 	)
+	group("In a browser",
+		a.consoleCommand(), a.demoCommand(),
+	)
 	group("Keep watch",
 		a.watchCommand(), a.checkCommand(), a.doctorCommand(),
 	)

@@ -91,3 +91,13 @@ func newTable(out io.Writer) *tabwriter.Writer { return tabwriter.NewWriter(out,
 func indent(text string) string {
 	return "  " + strings.ReplaceAll(strings.TrimRight(text, "\n"), "\n", "\n  ") + "\n"
 }
+
+// printLink says where a server is, at once, as the command goes on running.
+func (a *app) printLink(link, lead string) error {
+	if a.json {
+		_ = a.printJSON(map[string]string{"url": link}) // Flushing reports a failure.
+	} else {
+		fmt.Fprintln(a.out, lead, link)
+	}
+	return a.out.Flush()
+}

@@ -78,13 +78,7 @@ func (a *app) watch(ctx context.Context, queues []string, address string, interv
 
 	a.announce()
 	w.read(serving)
-	link := "http://" + listener.Addr().String() + "/metrics"
-	if a.json {
-		_ = a.printJSON(map[string]string{"url": link}) // Flushing reports a failure.
-	} else {
-		fmt.Fprintln(a.out, "serving", link)
-	}
-	if err := a.out.Flush(); err != nil {
+	if err := a.printLink("http://"+listener.Addr().String()+"/metrics", "serving"); err != nil {
 		return err
 	}
 	for intake.Sleep(serving, interval) {

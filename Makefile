@@ -7,8 +7,8 @@ LINTER := $(CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-7s %s\n", $$1, $$2 }' Makefile
 
-test: ## Run every test with -race, on real RabbitMQ and Kafka; ARGS go to go test
-	scripts/with-brokers rabbitmq rabbitmq3 kafka -- go test -race -count=1 -parallel 8 -timeout 15m $(or $(ARGS),./...)
+test: ## Run every test with -race, on real brokers; ARGS go to go test
+	scripts/with-brokers rabbitmq rabbitmq3 kafka nats redis postgres -- go test -race -count=1 -parallel 8 -timeout 15m $(or $(ARGS),./...)
 
 lint: $(LINTER) ## Run go vet and golangci-lint on all code
 	go vet ./... && $(LINTER) run

@@ -1,13 +1,9 @@
 package main
 
 import (
-	"bufio"
-	"errors"
 	"fmt"
 	"html"
-	"io"
 	"math"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -22,19 +18,18 @@ type bar struct {
 
 var peerCell = regexp.MustCompile(`^(.+) [0-9.,]+ \(([0-9.,]+)×\)$`)
 
-func readBars(rows io.Reader) (bars []bar, err error) {
-	lines := bufio.NewScanner(rows)
-	for lines.Scan() {
-		cells := strings.Split(lines.Text(), "|")
-		if len(cells) != 6 {
+func barsOf(lines []string) (bars []bar) {
+	for _, line := range lines {
+		cells := cellsOf(line)
+		if cells == nil {
 			continue
 		}
-		system, name, _ := strings.Cut(strings.TrimSpace(cells[1]), " ")
+		system, name, _ := strings.Cut(cells[0], " ")
 		if !slices.ContainsFunc(workloads, func(w workload) bool { return w.name == name }) {
 			continue
 		}
 		least := math.Inf(1)
-		for peer := range strings.SplitSeq(cells[4], ";") {
+		for peer := range strings.SplitSeq(cells[3], ";") {
 			if match := peerCell.FindStringSubmatch(strings.TrimSpace(peer)); match != nil && match[1] != "bare" {
 				least = min(least, get(strconv.ParseFloat(strings.ReplaceAll(match[2], ",", ""), 64)))
 			}
@@ -43,19 +38,12 @@ func readBars(rows io.Reader) (bars []bar, err error) {
 			bars = append(bars, bar{system, name, least})
 		}
 	}
-	return bars, lines.Err()
+	return bars
 }
 
 // drawChart draws bars that start at parity, on a scale of powers of two. The
 // chart has its own background, so it is readable whatever the page's is.
-func drawChart(rows io.Reader, path string) error {
-	bars, err := readBars(rows)
-	if err != nil {
-		return err
-	}
-	if len(bars) == 0 {
-		return errors.New("no row has a workload with a peer, so there is nothing to draw")
-	}
+func drawChart(bars []bar) string {
 	const width, left, right, top, row, gap = 720, 190, 660, 48, 20, 12
 	low, high := -1.0, 2.0
 	for _, b := range bars {
@@ -100,5 +88,5 @@ func drawChart(rows io.Reader, path string) error {
 		fmt.Fprintf(&svg, `<line class="%s" x1="%.1f" x2="%.1f" y1="%d" y2="%d"/>`, class, x(power), x(power), top-4, y+4)
 		fmt.Fprintf(&svg, `<text x="%.1f" y="%d" text-anchor="middle">%g×</text>`+"\n", x(power), y+22, math.Exp2(power))
 	}
-	return os.WriteFile(path, []byte(svg.String()+marks.String()+"</svg>\n"), 0o644) //nolint:gosec // It is for the manual.
+	return svg.String() + marks.String() + "</svg>\n"
 }

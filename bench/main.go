@@ -4,6 +4,7 @@ package main
 
 import (
 	"flag"
+	"io"
 	"log"
 	"os"
 	"regexp"
@@ -29,7 +30,7 @@ var (
 	untuned     = flag.Bool("untuned", false, "time RabbitMQ under other sizes and settings instead")
 	memory      = flag.Bool("memory", false, "measure memory instead of speed")
 	profile     = flag.String("cpuprofile", "", "write a CPU profile to this `file`")
-	chart       = flag.String("chart", "", "measure nothing, and draw the rows on standard input into this SVG `file`")
+	page        = flag.String("record", "", "measure nothing, and put the rows on standard input into this Markdown `file` and its chart")
 )
 
 var selected *regexp.Regexp
@@ -46,8 +47,8 @@ func main() {
 	log.SetFlags(0)
 	flag.Parse()
 	selected = get(regexp.Compile(*only))
-	if *chart != "" {
-		must(drawChart(os.Stdin, *chart))
+	if *page != "" {
+		must(record(string(get(io.ReadAll(os.Stdin))), *page))
 		return
 	}
 	if *profile != "" {

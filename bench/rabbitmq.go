@@ -16,7 +16,7 @@ import (
 )
 
 func rabbitContests() []contest {
-	return slices.Concat(rabbitConsumeContests(), timingContests(), rabbitPublishContests(), rabbitLetterContests())
+	return slices.Concat(rabbitConsumeContests(), timingContests(), rabbitPublishContests(), commandContests())
 }
 
 // arena is a fresh subscription on RabbitMQ. Every entrant gets the same

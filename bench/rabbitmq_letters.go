@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 )
@@ -14,17 +15,8 @@ import (
 // commandLetters is what the command's contests work on.
 const commandLetters = 100_000
 
-func rabbitLetterContests() []contest {
-	bare := figures(func() letterRates {
-		a := newArena(0)
-		defer a.close()
-		n := parkBacklog(a.broker, a.queue)
-		return letterRates{perSecond(n, func() int { return bareScan(a, n) }), perSecond(n, func() int { return bareCopy(a, a, a.queue, n) })}
-	})
-	return append(letterContests(lettersOn(onRabbit, tailraceLetterRates), bare), commandContests()...)
-}
-
-// commandRates are those of one queue that is read twice, moved to another virtual host, and replayed there.
+// commandRates are those of letters that are read, moved to another virtual host, read there, and replayed.
+// A third look in one queue would also put every letter back as a copy.
 type commandRates struct{ triage, export, move, replay float64 }
 
 func commandContests() (contests []contest) {
@@ -42,18 +34,19 @@ func commandContests() (contests []contest) {
 	}
 	tailrace, bare := figures(onParked(runCommands)), figures(onParked(func(from, to *arena, n int) (r commandRates) {
 		r.triage = perSecond(n, func() int { return bareScan(from, n) })
-		r.export = perSecond(n, func() int { return bareScan(from, n) })
-		r.move = perSecond(n, func() int { return bareCopy(from, to, to.dlq, n) })
-		r.replay = r.move
+		r.move = perSecond(n, func() int { return bareCopy(from, to, n) })
+		r.export, r.replay = r.triage, r.move
 		return r
 	}))
-	add := func(name string, pick func(commandRates) float64) {
-		contests = append(contests, contest{"`tailrace " + name + "`", "letters/s", []entrant{tailrace("Tailrace", pick), bare("bare", pick)}})
+	add := func(name string, pick func(commandRates) float64, more ...entrant) {
+		entrants := append([]entrant{tailrace("Tailrace", pick), bare("bare", pick)}, more...)
+		contests = append(contests, contest{"`tailrace " + name + "`", "letters/s", entrants})
 	}
+	twoPasses := func(r commandRates) float64 { return afterScan(r.export, r.move) }
 	add("triage", func(r commandRates) float64 { return r.triage })
 	add("export", func(r commandRates) float64 { return r.export })
-	add("move", func(r commandRates) float64 { return r.move })
-	add("replay", func(r commandRates) float64 { return r.replay })
+	add("move", func(r commandRates) float64 { return r.move }, bare(bareAfterScan, twoPasses))
+	add("replay", func(r commandRates) float64 { return r.replay }, bare(bareAfterScan, twoPasses))
 	return contests
 }
 
@@ -73,9 +66,9 @@ func runCommands(from, to *arena, n int) (r commandRates) {
 		return rate
 	}
 	r.triage = rate(from, from, from.dlq, "triage", from.dlq)
-	r.export = rate(from, from, from.dlq, "export", from.dlq, "--output", filepath.Join(dir, "letters.jsonl"))
 	r.move = rate(from, to, to.dlq, "move", from.dlq, "--to-broker", to.url, "--yes")
-	r.replay = rate(to, to, to.queue, "replay", to.dlq, "--reason", "permanent", "--yes", "--no-canary")
+	r.export = rate(to, to, to.dlq, "export", to.dlq, "--output", filepath.Join(dir, "letters.jsonl"))
+	r.replay = rate(to, to, to.queue, "replay", to.dlq, "--reason", "permanent", "--yes", "--no-canary", "--max-backlog", strconv.Itoa(n))
 	return r
 }
 
@@ -97,7 +90,7 @@ func bareScan(a *arena, n int) (seen int) {
 }
 
 // bareCopy republishes every letter as it is, with pipelined confirms.
-func bareCopy(from, to *arena, queue string, n int) (copied int) {
+func bareCopy(from, to *arena, n int) (copied int) {
 	const window = 2000
 	out, closeOut := to.confirming()
 	defer closeOut()
@@ -109,7 +102,7 @@ func bareCopy(from, to *arena, queue string, n int) (copied int) {
 		defer close(confirms)
 		for range n {
 			delivery := <-deliveries
-			confirms <- get(out.PublishWithDeferredConfirm("", queue, true, false, copyOf(&delivery)))
+			confirms <- get(out.PublishWithDeferredConfirm("", to.dlq, true, false, copyOf(&delivery)))
 		}
 	}()
 	for confirm := range confirms {

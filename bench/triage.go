@@ -97,14 +97,18 @@ func lettersOn(fresh func(measure) float64, work func(*brokers.Broker, string) l
 
 type letterEntrant = func(name string, pick func(letterRates) float64) entrant
 
+// afterScan is the rate of a copy that first reads everything, as a replay does for its plan.
+func afterScan(scan, copied float64) float64 { return 1 / (1/scan + 1/copied) }
+
+const bareAfterScan = "bare after a scan"
+
 // letterContests takes nil for a broker without a bare entrant.
 func letterContests(tailrace, bare letterEntrant) []contest {
-	row := func(name string, pick func(letterRates) float64) contest {
-		c := contest{name, "letters/s", []entrant{tailrace("Tailrace", pick)}}
-		if bare != nil {
-			c.entrants = append(c.entrants, bare("bare", pick))
-		}
-		return c
+	listing, replaying := func(r letterRates) float64 { return r.list }, func(r letterRates) float64 { return r.replay }
+	lists, replays := []entrant{tailrace("Tailrace", listing)}, []entrant{tailrace("Tailrace", replaying)}
+	if bare != nil {
+		lists = append(lists, bare("bare", listing))
+		replays = append(replays, bare("bare", replaying), bare(bareAfterScan, func(r letterRates) float64 { return afterScan(r.list, r.replay) }))
 	}
-	return []contest{row("list", func(r letterRates) float64 { return r.list }), row("replay", func(r letterRates) float64 { return r.replay })}
+	return []contest{{"list", "letters/s", lists}, {"replay", "letters/s", replays}}
 }

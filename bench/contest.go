@@ -43,7 +43,7 @@ func figures[T any](run func() T) func(name string, pick func(T) float64) entran
 
 func runAll(system string, contests []contest) {
 	for _, c := range contests {
-		c.name = system + " " + strings.TrimPrefix(c.name, system+" ")
+		c.name = system + " " + c.name
 		c.entrants = slices.DeleteFunc(c.entrants, func(e entrant) bool { return !selected.MatchString(c.name + "/" + e.name) })
 		if len(c.entrants) > 0 {
 			fmt.Println(c.row(c.run()))

@@ -52,10 +52,8 @@ func deleteKafkaTopics(prefix string) {
 	get(admin.DeleteGroups(ctx, strings.TrimSuffix(prefix, ".")))
 }
 
-type kafkaMeasure = func(broker *brokers.Broker, topic string) float64
-
 // onKafka gives an entrant a fresh topic and subscription.
-func onKafka(settings map[string]*string, measure kafkaMeasure) float64 {
+func onKafka(settings map[string]*string, measure measure) float64 {
 	topic := newKafkaTopic(settings)
 	defer deleteKafkaTopics(topic)
 	return subscribed(topic, nil, measure)
@@ -65,7 +63,7 @@ func onRoomyKafka(m measure) float64 {
 	return onKafka(map[string]*string{"max.message.bytes": new(strconv.Itoa(largestPayload + 1<<20))}, m)
 }
 
-func subscribed(topic string, options []kgo.Opt, measure kafkaMeasure) float64 {
+func subscribed(topic string, options []kgo.Opt, measure measure) float64 {
 	broker := get(kafka.Open(context.Background(), kafka.Config{Seeds: kafkaSeeds(), Client: options}))
 	defer broker.Close()
 	must(broker.Declare(context.Background(), brokers.Subscription{Topic: topic}))
@@ -157,46 +155,27 @@ func (t *trial) runWatermillKafka(_ *brokers.Broker, topic string) float64 {
 	return t.runStockRouter(publisher, subscriber, topic, 1)
 }
 
-func kafkaContests() (contests []contest) {
-	for _, w := range workloads {
-		enter := func(name string, run func(*trial, *brokers.Broker, string) float64) entrant {
-			return entrant{name, func() float64 {
-				t := newTrial(w, w.messages)
-				topic := kafkaBacklog(t.messages)
-				defer deleteKafkaTopics(topic + ".")
-				return subscribed(topic, []kgo.Opt{kgo.Dialer(fetchClock{t}.DialContext)}, func(broker *brokers.Broker, topic string) float64 {
-					return run(t, broker, topic)
-				})
-			}}
-		}
-		contests = append(contests, contest{"Kafka " + w.name, "messages/s", []entrant{
-			enter("Tailrace", (*trial).runTailrace), enter("bare", (*trial).runBareKafka), enter("watermill-kafka", (*trial).runWatermillKafka),
-		}})
+func drainsKafka(run func(*trial, *brokers.Broker, string) float64) func(workload) float64 {
+	return func(w workload) float64 {
+		t := newTrial(w)
+		topic := kafkaBacklog(t.messages)
+		defer deleteKafkaTopics(topic + ".")
+		return subscribed(topic, []kgo.Opt{kgo.Dialer(fetchClock{t}.DialContext)}, func(broker *brokers.Broker, topic string) float64 {
+			return run(t, broker, topic)
+		})
 	}
-	for _, p := range publishers {
-		enter := func(name string, measure func(topic string) float64) entrant {
-			return entrant{name, func() float64 {
-				topic := newKafkaTopic(nil)
-				defer deleteKafkaTopics(topic)
-				return measure(topic)
-			}}
-		}
-		through := func(publisher message.Publisher, topic string) float64 {
-			defer publisher.Close()
-			return p.rate(func(n int) { fill(publisher, topic, n) })
-		}
-		contests = append(contests, contest{"Kafka " + p.name, "messages/s", []entrant{
-			enter("Tailrace", func(topic string) float64 {
-				return through(get(kafka.Open(context.Background(), kafka.Config{Seeds: kafkaSeeds()})), topic)
-			}),
-			enter("bare", p.bareKafkaRate),
-			enter("watermill-kafka", func(topic string) float64 { return through(watermillKafkaPublisher(), topic) }),
-		}})
+}
+
+func kafkaContests() []contest {
+	fresh := venue(func(m measure) float64 { return onKafka(nil, m) })
+	// Publishers share a topic, as one with so many partitions takes longer to make than their run.
+	shared := venue(func(m measure) float64 { return m(nil, kafkaBacklog(0)) })
+	open := func() message.Publisher {
+		return get(kafka.Open(context.Background(), kafka.Config{Seeds: kafkaSeeds()}))
 	}
-	enter := func(name string, measure kafkaMeasure) entrant {
-		return entrant{name, func() float64 { return onKafka(nil, measure) }}
-	}
-	return append(contests,
-		contest{"Kafka list", "letters/s", []entrant{enter("Tailrace", listRate), enter("bare", bareKafkaScanRate)}},
-		contest{"Kafka replay", "letters/s", []entrant{enter("Tailrace", replayRate), enter("bare", bareKafkaCopyRate)}})
+	barePublishes := func(p publishLoad) float64 { return p.bareKafkaRate(kafkaBacklog(0)) }
+	return usualContests(clean.messages,
+		rival{"Tailrace", drainsKafka((*trial).runTailrace), shared.publishes(open), fresh.letters(tailraceLetterRates)},
+		rival{"bare", drainsKafka((*trial).runBareKafka), barePublishes, fresh.letters(bareKafkaLetterRates)},
+		rival{"watermill-kafka", drainsKafka((*trial).runWatermillKafka), shared.publishes(watermillKafkaPublisher), nil})
 }

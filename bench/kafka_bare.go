@@ -97,18 +97,13 @@ func bareKafkaRead(topic string, n int, visit func(*kgo.Client, *kgo.Record)) (s
 	return seen
 }
 
-// bareKafkaScanRate receives every letter, and reads none.
-func bareKafkaScanRate(broker *brokers.Broker, topic string) float64 {
-	n := parkBacklog(broker, topic)
-	return perSecond(n, func() int { return bareKafkaRead(topic+".dlq", n, func(*kgo.Client, *kgo.Record) {}) })
-}
-
-// bareKafkaCopyRate writes every letter as it is, with pipelined confirms.
-func bareKafkaCopyRate(broker *brokers.Broker, topic string) float64 {
+// bareKafkaLetterRates receives every letter and reads none, and then writes each as it is, with pipelined confirms.
+func bareKafkaLetterRates(broker *brokers.Broker, topic string) letterRates {
 	n, target := parkBacklog(broker, topic), topic+".replay"
-	return perSecond(n, func() int {
-		return bareKafkaRead(topic+".dlq", n, func(client *kgo.Client, record *kgo.Record) {
-			client.Produce(context.Background(), kafkaCopy(record, target), func(_ *kgo.Record, err error) { must(err) })
-		})
-	})
+	each := func(visit func(*kgo.Client, *kgo.Record)) func() int {
+		return func() int { return bareKafkaRead(topic+".dlq", n, visit) }
+	}
+	return timeLetters(n, each(func(*kgo.Client, *kgo.Record) {}), each(func(client *kgo.Client, record *kgo.Record) {
+		client.Produce(context.Background(), kafkaCopy(record, target), func(_ *kgo.Record, err error) { must(err) })
+	}))
 }

@@ -40,7 +40,7 @@ type system struct {
 	name     string
 	given    bool
 	contests func() []contest
-	fresh    func(measure) float64
+	fresh    venue
 }
 
 func main() {
@@ -67,7 +67,7 @@ func main() {
 		{"Kafka", *kafkaURL != "", kafkaContests, onRoomyKafka},
 		{"Redis", *redisURL != "", redisContests, onRedis},
 		{"NATS", *natsURL != "", natsContests, onNATS},
-		{"PostgreSQL", *postgresURL != "", postgresContests, func(m measure) float64 { return tailraceOnPostgres(m).measure() }},
+		{"PostgreSQL", *postgresURL != "", postgresContests, onPostgres},
 		{"SQLite", *local, sqliteContests, onSQLite},
 		{"Middleware", *local && !*memory, middlewareContests, nil},
 	} {

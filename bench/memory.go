@@ -14,7 +14,7 @@ import (
 
 const largestPayload = 8 << 20
 
-func memoryContests(system string, fresh func(measure) float64) (contests []contest) {
+func memoryContests(system string, fresh venue) (contests []contest) {
 	for _, backlog := range []struct {
 		name            string
 		messages, bytes int

@@ -17,9 +17,6 @@ import (
 	_ "github.com/tailrace-go/tailrace/brokers/nats" // nats://
 )
 
-// natsShare divides the backlogs, to keep a pass short.
-const natsShare = 2
-
 // natsArena is a fresh subscription. Every entrant gets the same streams, so that their durability is equal.
 type natsArena struct {
 	broker *brokers.Broker
@@ -183,36 +180,27 @@ func (a natsArena) copy(n int) (copied int) {
 	return copied
 }
 
-func natsContests() (contests []contest) {
-	add := func(name string, tailrace measure, bare, stock func(natsArena) float64) {
-		contests = append(contests, contest{name, "messages/s", []entrant{
-			{"Tailrace", func() float64 { return onNATS(tailrace) }},
-			{"bare", func() float64 { return inNATSArena(true, bare) }},
-			{"watermill-nats", func() float64 { return inNATSArena(true, stock) }},
-		}})
-	}
-	for _, w := range workloads {
-		filled := func(run func(*trial, natsArena) float64) func(natsArena) float64 {
-			return func(a natsArena) float64 {
-				t := newTrial(w, w.messages/natsShare)
+func natsContests() []contest {
+	drains := func(run func(*trial, natsArena) float64) func(workload) float64 {
+		return func(w workload) float64 {
+			return inNATSArena(true, func(a natsArena) float64 {
+				t := newTrial(w)
 				fill(a.broker, a.topic, t.messages)
 				return run(t, a)
-			}
+			})
 		}
-		add(w.name, w.tailraceDrains(w.messages/natsShare), filled((*trial).runBareNATS), filled((*trial).runWatermillNATS))
 	}
-	for _, p := range publishers {
-		add(p.name, p.tailrace, func(a natsArena) float64 { return p.rate(a.publish) }, func(a natsArena) float64 {
-			publisher := watermillNATSPublisher()
-			defer publisher.Close()
-			return p.rateOf(publisher, a.topic)
-		})
+	barePublishes := func(p publishLoad) float64 {
+		return inNATSArena(true, func(a natsArena) float64 { return p.rate(a.publish) })
 	}
-	bare := figures(func() letterRates {
+	bareLetters := func() letterRates {
 		return inNATSArena(true, func(a natsArena) letterRates {
 			n := parkBacklog(a.broker, a.topic)
-			return letterRates{perSecond(n, func() int { return a.scan(n, func(jetstream.Msg) {}) }), perSecond(n, func() int { return a.copy(n) })}
+			return timeLetters(n, func() int { return a.scan(n, func(jetstream.Msg) {}) }, func() int { return a.copy(n) })
 		})
-	})
-	return append(contests, letterContests(lettersOn(onNATS, tailraceLetterRates), bare)...)
+	}
+	fresh := venue(onNATS)
+	return usualContests(40_000, fresh.tailrace(),
+		rival{"bare", drains((*trial).runBareNATS), barePublishes, bareLetters},
+		rival{"watermill-nats", drains((*trial).runWatermillNATS), fresh.publishes(watermillNATSPublisher), nil})
 }

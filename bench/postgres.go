@@ -11,32 +11,26 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/postgres"
 )
 
-const (
-	postgresTopic = "bench"
-	// postgresShare divides the backlogs, which a database takes longer to fill.
-	postgresShare = 4
-)
+const postgresTopic = "bench"
 
-// onPostgres enters a contestant with a fresh schema. All commit durably, as the server does by default.
-func onPostgres(name string, measure func(*pgxpool.Pool) float64) entrant {
-	return entrant{name, func() float64 {
-		ctx, schema := context.Background(), "bench_"+strings.ToLower(rand.Text()[:8])
-		config := get(pgxpool.ParseConfig(*postgresURL))
-		config.MaxConns, config.ConnConfig.RuntimeParams["search_path"] = int32(2**workers+8), schema //nolint:gosec // It is small.
-		pool := get(pgxpool.NewWithConfig(ctx, config))
-		defer pool.Close()
-		get(pool.Exec(ctx, `CREATE SCHEMA `+schema))
-		defer func() { get(pool.Exec(ctx, `DROP SCHEMA `+schema+` CASCADE`)) }()
-		return measure(pool)
-	}}
+// inSchema gives an entrant a fresh schema. All commit durably, as the server does by default.
+func inSchema[T any](work func(*pgxpool.Pool) T) T {
+	ctx, schema := context.Background(), "bench_"+strings.ToLower(rand.Text()[:8])
+	config := get(pgxpool.ParseConfig(*postgresURL))
+	config.MaxConns, config.ConnConfig.RuntimeParams["search_path"] = int32(2**workers+8), schema //nolint:gosec // It is small.
+	pool := get(pgxpool.NewWithConfig(ctx, config))
+	defer pool.Close()
+	get(pool.Exec(ctx, `CREATE SCHEMA `+schema))
+	defer func() { get(pool.Exec(ctx, `DROP SCHEMA `+schema+` CASCADE`)) }()
+	return work(pool)
 }
 
-func tailraceOnPostgres(measure func(broker *brokers.Broker, topic string) float64) entrant {
-	return onPostgres("Tailrace", func(pool *pgxpool.Pool) float64 {
+func onPostgres(m measure) float64 {
+	return inSchema(func(pool *pgxpool.Pool) float64 {
 		broker := get(postgres.New(context.Background(), pool))
 		defer broker.Close()
 		must(broker.Declare(context.Background(), brokers.Subscription{Topic: postgresTopic}))
-		return measure(broker, postgresTopic)
+		return m(broker, postgresTopic)
 	})
 }
 
@@ -52,49 +46,38 @@ func warmUp(pool *pgxpool.Pool, connections int) {
 	}
 }
 
-func postgresContests() (contests []contest) {
-	for _, w := range workloads {
-		n := w.messages / postgresShare
-		contests = append(contests, contest{"PostgreSQL " + w.name, "messages/s", []entrant{
-			tailraceOnPostgres(func(broker *brokers.Broker, topic string) float64 {
-				t := newTrial(w, n)
-				fill(broker, topic, t.messages)
-				return t.runTailrace(broker, topic)
-			}),
-			onPostgres("bare", func(pool *pgxpool.Pool) float64 { return newTrial(w, n).runBarePostgres(pool) }),
-			onPostgres("watermill-sql", func(pool *pgxpool.Pool) float64 { return runWatermillSQL(pool, w, n) }),
-			onPostgres("River", func(pool *pgxpool.Pool) float64 { return newTrial(w, n/3).runRiver(pool) }),
-		}})
-	}
-	for _, p := range publishers {
-		peer := func(name string, prepare func(*pgxpool.Pool) (publish func(n int))) entrant {
-			return onPostgres(name, func(pool *pgxpool.Pool) float64 {
+func postgresPeer(name string, drain func(workload, *pgxpool.Pool) float64, prepare func(*pgxpool.Pool) (publish func(n int))) rival {
+	return rival{
+		name:   name,
+		drains: func(w workload) float64 { return inSchema(func(pool *pgxpool.Pool) float64 { return drain(w, pool) }) },
+		publishes: func(p publishLoad) float64 {
+			return inSchema(func(pool *pgxpool.Pool) float64 {
 				publish := prepare(pool)
 				warmUp(pool, p.callers)
 				return p.rate(publish)
 			})
-		}
-		contests = append(contests, contest{"PostgreSQL " + p.name, "messages/s", []entrant{
-			tailraceOnPostgres(func(broker *brokers.Broker, topic string) float64 {
-				return p.rate(func(n int) { fill(broker, topic, n) })
-			}),
-			peer("bare", func(pool *pgxpool.Pool) func(int) { return newBareQueue(pool).fill }),
-			peer("watermill-sql", func(pool *pgxpool.Pool) func(int) {
-				publisher := newWatermillSQL(pool, 1)
-				return func(n int) { fill(publisher, postgresTopic, n) }
-			}),
-			peer("River", func(pool *pgxpool.Pool) func(int) { return newRiverQueue(pool).fill }),
-		}})
+		},
 	}
-	bare := func(work func(bareQueue) int) entrant {
-		return onPostgres("bare", func(pool *pgxpool.Pool) float64 {
+}
+
+func postgresContests() []contest {
+	bare := postgresPeer("bare",
+		func(w workload, pool *pgxpool.Pool) float64 { return newTrial(w).runBarePostgres(pool) },
+		func(pool *pgxpool.Pool) func(int) { return newBareQueue(pool).fill })
+	bare.letters = func() letterRates {
+		return inSchema(func(pool *pgxpool.Pool) letterRates {
 			q, n := newBareQueue(pool), scaled(letters)
 			q.fill(n)
 			warmUp(pool, 1)
-			return perSecond(n, func() int { return work(q) })
+			return timeLetters(n, q.scan, q.copy)
 		})
 	}
-	return append(contests,
-		contest{"PostgreSQL list", "letters/s", []entrant{tailraceOnPostgres(listRate), bare(bareQueue.scan)}},
-		contest{"PostgreSQL replay", "letters/s", []entrant{tailraceOnPostgres(replayRate), bare(bareQueue.copy)}})
+	return usualContests(15_000, venue(onPostgres).tailrace(), bare,
+		postgresPeer("watermill-sql", runWatermillSQL, func(pool *pgxpool.Pool) func(int) {
+			publisher := newWatermillSQL(pool, 1)
+			return func(n int) { fill(publisher, postgresTopic, n) }
+		}),
+		postgresPeer("River",
+			func(w workload, pool *pgxpool.Pool) float64 { return newTrial(w.atMost(5000)).runRiver(pool) },
+			func(pool *pgxpool.Pool) func(int) { return newRiverQueue(pool).fill }))
 }

@@ -61,17 +61,17 @@ func (w *watermillSQL) Subscribe(ctx context.Context, topic string) (<-chan *mes
 
 func (w *watermillSQL) Close() error { return w.subscriber.Close() }
 
-func runWatermillSQL(pool *pgxpool.Pool, w workload, messages int) float64 {
+func runWatermillSQL(w workload, pool *pgxpool.Pool) float64 {
 	shards, connections := *workers, *workers
 	switch {
 	case w.flaky: // It waits in place, so a short run shows its rate.
-		messages = 20 * shards
+		w = w.atMost(20 * shards)
 	case w.poison:
 		connections *= 2
 	case w.work == 0: // With nothing to wait for, fewer do better.
 		shards, connections = 4, 4
 	}
-	t, peer := newTrial(w, messages), newWatermillSQL(pool, shards)
+	t, peer := newTrial(w), newWatermillSQL(pool, shards)
 	fill(peer, postgresTopic, t.messages)
 	warmUp(pool, connections)
 	return t.runStockRouter(peer, peer, postgresTopic, shards)

@@ -6,8 +6,6 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-
-	"github.com/tailrace-go/tailrace/brokers"
 )
 
 const publishTime = 600 * time.Millisecond
@@ -39,8 +37,4 @@ func (p publishLoad) rate(publish func(n int)) float64 {
 
 func (p publishLoad) rateOf(publisher message.Publisher, topic string) float64 {
 	return p.rate(func(n int) { fill(publisher, topic, n) })
-}
-
-func (p publishLoad) tailrace(broker *brokers.Broker, topic string) float64 {
-	return p.rateOf(broker, topic)
 }

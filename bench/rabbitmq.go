@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/tailrace-go/tailrace/brokers"
@@ -16,7 +17,36 @@ import (
 )
 
 func rabbitContests() []contest {
-	return slices.Concat(rabbitConsumeContests(), timingContests(), rabbitPublishContests(), commandContests())
+	fresh := venue(onRabbit)
+	tailrace := fresh.tailrace()
+	tailrace.letters = nil // The command's contests stand for these.
+	contests := usualContests(50_000, tailrace,
+		rival{"bare", drainsRabbit((*trial).runBare), bareRabbitRate, nil},
+		rival{"tuned", tuned(*workers), func(p publishLoad) float64 {
+			return fresh.publishes(func() message.Publisher { return watermillPublisher(p.callers) })(p)
+		}, nil},
+		rival{name: "stock", drains: stockDrains})
+	if selected.MatchString("RabbitMQ clean/tuned") {
+		best := bestSubscriberCount(clean)
+		contests[0].entrants = append(contests[0].entrants, enterIf(fmt.Sprintf("tuned with %d subscribers", best), tuned(best), clean)...)
+	}
+	return slices.Concat(contests, []contest{stragglerContest()}, timingContests(), commandContests())
+}
+
+func bareRabbitRate(p publishLoad) float64 {
+	a := newArena(0)
+	defer a.close()
+	out, closeOut := a.confirming()
+	defer closeOut()
+	return p.rate(func(n int) {
+		confirms := make([]*amqp.DeferredConfirmation, n)
+		for i := range confirms {
+			confirms[i] = get(out.PublishWithDeferredConfirm(a.queue, "", true, false, publishing(i, noise(i, *payloadSize))))
+		}
+		for _, confirm := range confirms {
+			awaitConfirm(confirm)
+		}
+	})
 }
 
 // arena is a fresh subscription on RabbitMQ. Every entrant gets the same

@@ -1,60 +1,50 @@
 package main
 
 import (
-	"fmt"
 	"log"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill"
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 )
 
 type rabbitRun = func(*trial, *arena) float64
 
-func onBacklog(name string, w workload, messages int, run rabbitRun) entrant {
-	return entrant{name, func() float64 {
-		t := newTrial(w, messages)
+func drainsRabbit(run rabbitRun) func(workload) float64 {
+	return func(w workload) float64 {
+		t := newTrial(w)
 		a := newArena(t.messages)
 		defer a.close()
 		return run(t, a)
-	}}
-}
-
-func (t *trial) runTailraceOnRabbit(a *arena) float64 { return t.runTailrace(a.broker, a.queue) }
-
-func tuned(subscribers int) rabbitRun {
-	return func(t *trial, a *arena) float64 {
-		return t.runWatermill(a, subscribers, prefetch()/subscribers, *workers)
 	}
 }
 
-func rabbitConsumeContests() (contests []contest) {
-	// A slow entrant gets the backlog that it can drain in about as long.
-	tunedBacklog := map[string]int{"clean": 25_000, "io": 25_000, "flaky": 4000, "poison": 10_000}
-	stockBacklog := map[string]int{"clean": 1000, "io": 200, "flaky": 20, "poison": 200}
-	for _, w := range workloads {
-		n := w.messages * 3 / 5
-		c := contest{w.name, "messages/s", []entrant{
-			onBacklog("Tailrace", w, n, (*trial).runTailraceOnRabbit),
-			onBacklog("bare", w, n, (*trial).runBare),
-			onBacklog("tuned", w, tunedBacklog[w.name], tuned(*workers)),
-			onBacklog("stock", w, stockBacklog[w.name], func(t *trial, a *arena) float64 { return t.runWatermill(a, 1, 1, 0) }),
-		}}
-		if w.name == "clean" && selected.MatchString("RabbitMQ clean/tuned") {
-			best := bestSubscriberCount(w)
-			c.entrants = append(c.entrants, onBacklog(fmt.Sprintf("tuned with %d subscribers", best), w, 40_000, tuned(best)))
+// tuned gives a slow workload the backlog that it can drain in about as long as the others.
+func tuned(subscribers int) func(workload) float64 {
+	return func(w workload) float64 {
+		if w.flaky {
+			w = w.atMost(4000)
+		} else if w.poison {
+			w = w.atMost(10_000)
 		}
-		contests = append(contests, c)
+		return drainsRabbit(func(t *trial, a *arena) float64 {
+			return t.runWatermill(a, subscribers, prefetch()/subscribers, *workers)
+		})(w.atMost(30_000))
 	}
-	return append(contests, stragglerContest())
+}
+
+func stockDrains(w workload) float64 {
+	backlogs := map[string]int{clean.name: 1000, waits.name: 200, flaky.name: 21, poison.name: 200}
+	return drainsRabbit(func(t *trial, a *arena) float64 { return t.runWatermill(a, 1, 1, 0) })(w.atMost(backlogs[w.name]))
 }
 
 // bestSubscriberCount tries each count once. With nothing to wait for, fewer than one for each handler do better.
 func bestSubscriberCount(w workload) (best int) {
 	fastest := 0.0
 	for _, subscribers := range []int{1, 2, 4, 8, 16} {
-		rate := onBacklog("", w, 15_000, tuned(min(subscribers, prefetch()))).measure()
+		rate := tuned(subscribers)(w.atMost(15_000))
 		if log.Printf("RabbitMQ %s, with %d subscribers: %.0f", w.name, subscribers, rate); rate > fastest {
 			best, fastest = subscribers, rate
 		}
@@ -64,14 +54,15 @@ func bestSubscriberCount(w workload) (best int) {
 
 // stragglerContest has handlers to spare. Of 64, the slow messages would soon hold half.
 func stragglerContest() contest {
-	steady := workloads[1]
+	steady := waits
+	steady.messages = 40_000
 	slowed := steady
 	slowed.stragglers = true
 	enter := func(name string, w workload) entrant {
-		return onBacklog(name, w, 50_000, func(t *trial, a *arena) float64 {
+		return entrant{name, func() float64 {
 			defer set(workers, 512)()()
-			return t.runTailraceOnRabbit(a)
-		})
+			return venue(onRabbit).tailrace().drains(w)
+		}}
 	}
 	return contest{"io, with one message in 1,000 taking 2 s", "messages/s", []entrant{enter("Tailrace", slowed), enter("Tailrace with none slow", steady)}}
 }
@@ -93,11 +84,18 @@ func watermillConfig(prefetch, channelPool int) wamqp.Config {
 	return config
 }
 
+func watermillPublisher(channelPool int) message.Publisher {
+	return get(wamqp.NewPublisher(watermillConfig(1, channelPool), watermill.NopLogger{}))
+}
+
+func watermillSubscriber(prefetch int) message.Subscriber {
+	return get(wamqp.NewSubscriber(watermillConfig(prefetch, 0), watermill.NopLogger{}))
+}
+
 func (t *trial) runWatermill(a *arena, subscribers, prefetch, channelPool int) float64 {
-	config := watermillConfig(prefetch, channelPool)
-	publisher := get(wamqp.NewPublisher(config, watermill.NopLogger{}))
+	publisher := watermillPublisher(channelPool)
 	defer publisher.Close()
-	return t.runStockRouter(publisher, get(wamqp.NewSubscriber(config, watermill.NopLogger{})), a.queue, subscribers)
+	return t.runStockRouter(publisher, watermillSubscriber(prefetch), a.queue, subscribers)
 }
 
 // runBare is amqp091-go by hand, with no features: one consumer, acknowledgements

@@ -42,7 +42,7 @@ func commandContests() (contests []contest) {
 		entrants := append([]entrant{tailrace("Tailrace", pick), bare("bare", pick)}, more...)
 		contests = append(contests, contest{"`tailrace " + name + "`", "letters/s", entrants})
 	}
-	twoPasses := func(r commandRates) float64 { return afterScan(r.export, r.move) }
+	twoPasses := func(r commandRates) float64 { return letterRates{r.export, r.move}.replayAfterList() }
 	add("triage", func(r commandRates) float64 { return r.triage })
 	add("export", func(r commandRates) float64 { return r.export })
 	add("move", func(r commandRates) float64 { return r.move }, bare(bareAfterScan, twoPasses))

@@ -13,9 +13,6 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/redis"
 )
 
-// redisShare divides the backlogs, to keep a pass short.
-const redisShare = 2
-
 // redisClient has a connection for each of a peer's readers and writers.
 func redisClient() *goredis.Client {
 	options := get(goredis.ParseURL(*redisURL))
@@ -48,34 +45,10 @@ func (t *trial) runWatermillRedis(_ *brokers.Broker, topic string) float64 {
 	return t.runStockRouter(publisher, subscriber, topic, *workers)
 }
 
-func redisContests() (contests []contest) {
-	enter := func(name string, measure measure) entrant {
-		return entrant{name, func() float64 { return onRedis(measure) }}
-	}
-	for _, w := range workloads {
-		drain := func(run func(*trial, *brokers.Broker, string) float64) measure {
-			return func(broker *brokers.Broker, topic string) float64 {
-				t := newTrial(w, w.messages/redisShare)
-				fill(broker, topic, t.messages)
-				return run(t, broker, topic)
-			}
-		}
-		contests = append(contests, contest{w.name, "messages/s", []entrant{
-			enter("Tailrace", drain((*trial).runTailrace)),
-			enter("bare", drain((*trial).runBareRedis)),
-			enter("watermill-redisstream", drain((*trial).runWatermillRedis)),
-		}})
-	}
-	for _, p := range publishers {
-		contests = append(contests, contest{p.name, "messages/s", []entrant{
-			enter("Tailrace", p.tailrace),
-			enter("bare", p.bareRedisRate),
-			enter("watermill-redisstream", func(_ *brokers.Broker, topic string) float64 {
-				publisher := watermillRedisPublisher()
-				defer publisher.Close()
-				return p.rateOf(publisher, topic)
-			}),
-		}})
-	}
-	return append(contests, letterContests(lettersOn(onRedis, tailraceLetterRates), lettersOn(onRedis, bareRedisLetterRates))...)
+func redisContests() []contest {
+	fresh := venue(onRedis)
+	barePublishes := func(p publishLoad) float64 { return fresh(p.bareRedisRate) }
+	return usualContests(50_000, fresh.tailrace(),
+		rival{"bare", fresh.drains((*trial).runBareRedis), barePublishes, fresh.letters(bareRedisLetterRates)},
+		rival{"watermill-redisstream", fresh.drains((*trial).runWatermillRedis), fresh.publishes(watermillRedisPublisher), nil})
 }

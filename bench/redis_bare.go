@@ -119,10 +119,9 @@ func moveEntries(client *goredis.Client, from, to, end string) int {
 func bareRedisLetterRates(broker *brokers.Broker, topic string) letterRates {
 	client, n := redisClient(), parkBacklog(broker, topic)
 	defer client.Close()
-	return letterRates{
-		perSecond(n, func() int { return scanEntries(client, topic+".dlq", "+", func([]goredis.XMessage) {}) }),
-		perSecond(n, func() int { return moveEntries(client, topic+".dlq", topic, "+") }),
-	}
+	return timeLetters(n,
+		func() int { return scanEntries(client, topic+".dlq", "+", func([]goredis.XMessage) {}) },
+		func() int { return moveEntries(client, topic+".dlq", topic, "+") })
 }
 
 func (p publishLoad) bareRedisRate(_ *brokers.Broker, topic string) float64 {

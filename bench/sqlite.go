@@ -18,15 +18,4 @@ func onSQLite(measure func(broker *brokers.Broker, topic string) float64) float6
 	return measure(broker, "bench")
 }
 
-func sqliteContests() (contests []contest) {
-	add := func(name string, m measure) {
-		contests = append(contests, contest{name, "messages/s", []entrant{{"Tailrace", func() float64 { return onSQLite(m) }}}})
-	}
-	for _, w := range workloads {
-		add(w.name, w.tailraceDrains(w.messages/3))
-	}
-	for _, p := range publishers {
-		add(p.name, p.tailrace)
-	}
-	return append(contests, letterContests(lettersOn(onSQLite, tailraceLetterRates), nil)...)
-}
+func sqliteContests() []contest { return usualContests(30_000, venue(onSQLite).tailrace()) }

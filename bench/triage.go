@@ -25,7 +25,7 @@ func parkBacklog(broker *brokers.Broker, topic string) (n int) {
 // storeLetters has a real route park one message, and stores the rest in its image.
 func storeLetters(broker *brokers.Broker, topic string, n int) int {
 	const batch = 5000
-	ctx, t := context.Background(), newTrial(workload{poison: true}, 1)
+	ctx, t := context.Background(), newTrial(poison.atMost(1))
 	fill(broker, topic, 1)
 	parked := make(chan deadletter.Letter, 1)
 	config := router.Config{OnPark: func(_ context.Context, letter deadletter.Letter, _ error) { parked <- letter }}
@@ -68,47 +68,20 @@ func replay(broker *brokers.Broker, queue string) int {
 	return get(triage.Replay(context.Background(), broker, queue, options)).Replayed
 }
 
-func listRate(broker *brokers.Broker, topic string) float64 {
-	return perSecond(parkBacklog(broker, topic), func() int { return list(broker, topic+".dlq") })
-}
-
-func replayRate(broker *brokers.Broker, topic string) float64 {
-	return perSecond(parkBacklog(broker, topic), func() int { return replay(broker, topic+".dlq") })
-}
-
 // letterRates are those of one queue that is listed, and then replayed.
 type letterRates struct{ list, replay float64 }
 
-func tailraceLetterRates(broker *brokers.Broker, topic string) letterRates {
-	n, queue := parkBacklog(broker, topic), topic+".dlq"
-	return letterRates{perSecond(n, func() int { return list(broker, queue) }), perSecond(n, func() int { return replay(broker, queue) })}
-}
-
-// lettersOn is figures for work that needs a fresh subscription.
-func lettersOn(fresh func(measure) float64, work func(*brokers.Broker, string) letterRates) letterEntrant {
-	return figures(func() (rates letterRates) {
-		fresh(func(broker *brokers.Broker, topic string) float64 {
-			rates = work(broker, topic)
-			return 0
-		})
-		return rates
-	})
-}
-
-type letterEntrant = func(name string, pick func(letterRates) float64) entrant
-
-// afterScan is the rate of a copy that first reads everything, as a replay does for its plan.
-func afterScan(scan, copied float64) float64 { return 1 / (1/scan + 1/copied) }
-
 const bareAfterScan = "bare after a scan"
 
-// letterContests takes nil for a broker without a bare entrant.
-func letterContests(tailrace, bare letterEntrant) []contest {
-	listing, replaying := func(r letterRates) float64 { return r.list }, func(r letterRates) float64 { return r.replay }
-	lists, replays := []entrant{tailrace("Tailrace", listing)}, []entrant{tailrace("Tailrace", replaying)}
-	if bare != nil {
-		lists = append(lists, bare("bare", listing))
-		replays = append(replays, bare("bare", replaying), bare(bareAfterScan, func(r letterRates) float64 { return afterScan(r.list, r.replay) }))
-	}
-	return []contest{{"list", "letters/s", lists}, {"replay", "letters/s", replays}}
+// replayAfterList is the rate of a copy that first reads everything, as Tailrace does for its plan.
+func (r letterRates) replayAfterList() float64 { return 1 / (1/r.list + 1/r.replay) }
+
+// timeLetters takes functions that return how many of the n letters they saw.
+func timeLetters(n int, list, replay func() int) letterRates {
+	return letterRates{perSecond(n, list), perSecond(n, replay)}
+}
+
+func tailraceLetterRates(broker *brokers.Broker, topic string) letterRates {
+	queue := topic + ".dlq"
+	return timeLetters(parkBacklog(broker, topic), func() int { return list(broker, queue) }, func() int { return replay(broker, queue) })
 }

@@ -5,8 +5,6 @@ import (
 	"log"
 	"sync"
 
-	"github.com/ThreeDotsLabs/watermill"
-	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 	"go.opentelemetry.io/otel"
@@ -45,12 +43,7 @@ func tracing() (restore func()) {
 
 // runUntuned changes one thing at a time from the usual contests on RabbitMQ.
 func runUntuned() {
-	clean, io, poison := workloads[0], workloads[1], workloads[3]
-	of := func(w workload, messages int) workload {
-		w.messages = messages
-		return w
-	}
-	usual := []workload{of(clean, 30_000), of(poison, 8000)}
+	usual := []workload{clean.atMost(30_000), poison.atMost(8000)}
 	vary := func(name string, change func() (restore func()), loads ...workload) {
 		defer change()()
 		for _, w := range loads {
@@ -58,21 +51,20 @@ func runUntuned() {
 			if w.name == clean.name { // With nothing to wait for, fewer do better.
 				subscribers = min(subscribers, 4)
 			}
-			runAll("RabbitMQ", []contest{{w.name + ", " + name, "messages/s", []entrant{
-				onBacklog("Tailrace", w, w.messages, (*trial).runTailraceOnRabbit), onBacklog("tuned", w, w.messages, tuned(subscribers)),
-			}}})
+			entrants := append(enterIf("Tailrace", venue(onRabbit).tailrace().drains, w), enterIf("tuned", tuned(subscribers), w)...)
+			runAll("RabbitMQ", []contest{{w.name + ", " + name, "messages/s", entrants}})
 		}
 	}
 	if *rabbitURL != "" {
 		vary("128 B", set(payloadSize, 128), usual...)
-		vary("1 MiB", set(payloadSize, 1<<20), of(clean, 200), of(poison, 100))
-		vary("50 headers", set(&shape.headers, 50), of(clean, 10_000), of(poison, 4000))
-		vary("1 handler", set(workers, 1), of(clean, 15_000))
-		vary("512 handlers", set(workers, 512), of(io, 30_000))
-		vary("1,000 keys", set(&shape.keys, 1000), usual[0], of(io, 20_000))
+		vary("1 MiB", set(payloadSize, 1<<20), clean.atMost(200), poison.atMost(100))
+		vary("50 headers", set(&shape.headers, 50), clean.atMost(10_000), poison.atMost(4000))
+		vary("1 handler", set(workers, 1), clean.atMost(15_000))
+		vary("512 handlers", set(workers, 512), waits)
+		vary("1,000 keys", set(&shape.keys, 1000), usual[0], waits.atMost(20_000))
 		vary("tracing on", tracing, usual[0])
 		vary("classic queues", set(classic, true), usual...)
-		runManyRoutes(of(clean, 20_000))
+		runManyRoutes(clean.atMost(20_000))
 	}
 	if *rabbit3URL != "" {
 		vary("3.10", set(rabbitURL, *rabbit3URL), usual...)
@@ -130,14 +122,13 @@ func runManyRoutes(w workload) {
 	runAll("RabbitMQ", []contest{{w.name + ", 200 routes", "messages/s", []entrant{
 		{"Tailrace", func() float64 {
 			declare()
-			t := newTrial(w, w.messages)
+			t := newTrial(w)
 			defer start(t)()
 			return publish(t)
 		}},
 		{"tuned", func() float64 {
 			declare()
-			t, config := newTrial(w, w.messages), watermillConfig(128, 0)
-			subscriber := get(wamqp.NewSubscriber(config, watermill.NopLogger{}))
+			t, subscriber := newTrial(w), watermillSubscriber(128)
 			r := t.stockRouter(a.broker, a.dlq)
 			for _, topic := range topics {
 				r.AddConsumerHandler(topic, topic, subscriber, t.handleMessage)

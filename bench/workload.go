@@ -40,11 +40,18 @@ type workload struct {
 	stragglers bool
 }
 
-var workloads = []workload{
-	{name: "clean", messages: 100_000},
-	{name: "io", messages: 60_000, work: 2 * time.Millisecond},
-	{name: "flaky", messages: 60_000, work: 2 * time.Millisecond, flaky: true},
-	{name: "poison", messages: 30_000, poison: true},
+var (
+	clean  = workload{name: "clean", messages: 100_000}
+	waits  = workload{name: "io", messages: 25_000, work: 2 * time.Millisecond}
+	flaky  = workload{name: "flaky", messages: 40_000, work: 2 * time.Millisecond, flaky: true}
+	poison = workload{name: "poison", messages: 25_000, poison: true}
+
+	workloads = []workload{clean, waits, flaky, poison}
+)
+
+func (w workload) atMost(messages int) workload {
+	w.messages = min(w.messages, messages)
+	return w
 }
 
 // prefetch is what every entrant may have unsettled: the window of a default route.
@@ -65,8 +72,8 @@ type trial struct {
 	patient bool
 }
 
-func newTrial(w workload, messages int) *trial {
-	w.messages = scaled(messages)
+func newTrial(w workload) *trial {
+	w.messages = scaled(w.messages)
 	return &trial{workload: w, seen: make([]atomic.Bool, w.messages), began: make(chan time.Time, 1), done: make(chan struct{})}
 }
 
@@ -129,15 +136,6 @@ func (t *trial) runTailrace(broker *brokers.Broker, topic string) float64 {
 	config := router.Config{OnPark: func(context.Context, deadletter.Letter, error) { t.count() }}
 	defer startRoute(broker, config, t.route(topic), t.handleMessage)()
 	return t.rate()
-}
-
-// tailraceDrains measures a route on a backlog of that many messages.
-func (w workload) tailraceDrains(messages int) measure {
-	return func(broker *brokers.Broker, topic string) float64 {
-		t := newTrial(w, messages)
-		fill(broker, topic, t.messages)
-		return t.runTailrace(broker, topic)
-	}
 }
 
 func startRoute(broker *brokers.Broker, config router.Config, route router.Route, handler func(*message.Message) error) (stop func()) {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -57,7 +58,8 @@ func (a *admin) depth(queue string) (depth int, exists bool, err error) {
 		depth = state.Messages
 		return err
 	})
-	if hasCode(err, amqp.NotFound) {
+	// A queue whose node is down gets the same code, and must not pass for an empty pause switch.
+	if hasCode(err, amqp.NotFound) && strings.Contains(err.Error(), "no queue") {
 		return 0, false, nil
 	}
 	return depth, err == nil, err

@@ -105,6 +105,9 @@ func (r *rabbit) requireParking(a *admin, queue string) (err error) {
 	if err != nil || vhost.IsParkingName(queue) {
 		return err
 	}
+	if subscription, cut := strings.CutSuffix(queue, vhost.PauseSuffix); cut && a.isSubscription(subscription) || found.args[argQueueType] == vhost.Stream {
+		return fmt.Errorf("%q is a pause switch or a stream, not a parking queue", queue)
+	}
 	consumers, err := a.consumers(queue)
 	if consumers > 0 || found.has(argDeadLetterExchange) {
 		return driver.NotParkingError(queue)

@@ -162,3 +162,27 @@ func TestOwnTopologyIsSoundUntilSomeoneMeddles(t *testing.T) {
 		}
 	})
 }
+
+// A quorum queue takes its overflow from the policy, and a classic one from its argument.
+func TestPrecedenceIsTheBrokers(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		host.SetPolicy(t, "policies", "refuse", "dlq", map[string]any{"overflow": "reject-publish"})
+		owner, refuses := host.Dial(t), map[string]bool{}
+		for _, kind := range []string{"classic", "quorum"} {
+			queue := kind + ".dlq"
+			owner.Queue(queue, amqp.Table{"x-queue-type": kind, "x-max-length": 1, "x-overflow": "drop-head"})
+			for range 5 {
+				confirm, err := owner.PublishWithDeferredConfirm("", queue, false, false, amqp.Publishing{})
+				rig.Must(t, err)
+				refuses[queue] = !confirm.Wait()
+			}
+		}
+		said := map[string]bool{}
+		for _, f := range examine(t, host.Open(t)) {
+			if f.Check == "parking-length-limit" {
+				said[f.Subject] = strings.Contains(f.Problem, "refuses")
+			}
+		}
+		rig.Equal(t, "which queue refuses", said, refuses)
+	})
+}

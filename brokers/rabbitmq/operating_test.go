@@ -210,6 +210,7 @@ func TestParkingQueueIsReachedByItsNameAlone(t *testing.T) {
 		for _, queue := range []string{"orders", "mail", "sms"} {
 			rig.ErrorHas(t, deposit(t, admin, queue), "is a work queue")
 		}
+		rig.ErrorHas(t, deposit(t, admin, "orders.pause"), "not a parking queue")
 	})
 }
 
@@ -336,5 +337,38 @@ func TestDrainWithAMQPAloneGivesBackWhatItDoesNotTake(t *testing.T) {
 		host.Dial(t).Delete("orders")
 		_, err = stream.Next(ctx)
 		rig.ErrorHas(t, err, "has ended")
+	})
+}
+
+func TestScanThatOutlastsTheConsumerTimeoutSaysSo(t *testing.T) {
+	rabbittest.Require(t)
+	t.Parallel()
+	const node = "rabbitmq"
+	nodes := rig.StartNodes(t, node)
+	nodes.Run("ctl", node, "eval", "application:set_env(rabbit, consumer_timeout, 300), application:set_env(rabbit, channel_tick_interval, 100).")
+	host := rabbittest.HostOn(t, nodes, node)
+	owner, broker := host.Dial(t), host.Open(t)
+	for _, letters := range []int{1, 20} { // It strikes on the last page, and before it.
+		queue := "dead" + strconv.Itoa(letters)
+		owner.Queue(queue, amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(1 << 30)})
+		for range letters {
+			owner.Send("", queue, amqp.Publishing{})
+		}
+		_, err := browse(t, broker, queue, func() { owner.AwaitDepth(queue, letters) })
+		rig.ErrorHas(t, err, driver.ErrIncomplete.Error(), "consumer_timeout")
+		owner.AwaitDepth(queue, letters)
+	}
+}
+
+func TestLockedDownRouteFindsASlotOutsideItsPolicy(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		admin, hour := host.Open(t), driver.WaitRange{Shortest: 4000 * time.Second, Longest: 4000 * time.Second}
+		for _, waits := range [][]driver.WaitRange{rig.Quick.Ranges(), {hour}} {
+			rig.Must(t, admin.Declare(t.Context(), brokers.Subscription{Topic: "orders", RetryWaits: waits}))
+		}
+		s := rig.Start(t, host.With("declare=false").Open(t), orders, rig.Fail(middleware.RetryAfter(errDown, time.Hour)))
+		rig.Publish(t, admin, "orders", "m")
+		s.AwaitRetried(1)
+		host.Dial(t).AwaitDepth("orders.retry.4000000ms", 1)
 	})
 }

@@ -9,7 +9,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -115,12 +114,7 @@ func (p *planner) add(sub driver.Subscription) error {
 		return errNotASwitch(other.Name)
 	}
 	p.queue(sub, switchName(sub.Queue), r.switchArgs())
-	var slots []time.Duration
-	for _, window := range sub.RetryWaits {
-		slots = append(slots, slotsFor(window)...)
-	}
-	slices.Sort(slots)
-	for _, slot := range slices.Compact(slots) {
+	for _, slot := range policySlots(sub) {
 		p.queue(sub, slotName(sub, slot), slotArgs(sub, slot))
 	}
 	p.grant(sub, writable)

@@ -93,10 +93,10 @@ func slotOwner(host *vhost.Host, slot *vhost.Queue) string {
 	return strings.TrimSuffix(host.Deaths(slot.Name).Exchange, hubSuffix)
 }
 
-// listedDepth asks over AMQP, whose answer is current, unless that is refused or would keep an unused queue from expiring.
+// listedDepth asks over AMQP, whose answer is current, unless that is refused, the queue is down, or it would keep an unused queue from expiring.
 func (r *rabbit) listedDepth(ctx context.Context, settings vhost.Settings) (int, error) {
 	if !settings.Has(vhost.Expires) {
-		if depth, err := r.depthOf(ctx, settings.Queue.Name); !hasCode(err, amqp.AccessRefused) {
+		if depth, err := r.depthOf(ctx, settings.Queue.Name); !hasCode(err, amqp.AccessRefused) && !hasCode(err, amqp.NotFound) {
 			return depth, err
 		}
 	}

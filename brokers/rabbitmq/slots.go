@@ -41,6 +41,15 @@ func slotsFor(window driver.WaitRange) []time.Duration {
 	return grid[first:max(end, first+1)]
 }
 
+// policySlots returns the slots that a subscription's retry policy uses, in order.
+func policySlots(sub driver.Subscription) (slots []time.Duration) {
+	for _, window := range sub.RetryWaits {
+		slots = append(slots, slotsFor(window)...)
+	}
+	slices.Sort(slots)
+	return slices.Compact(slots)
+}
+
 func slotName(sub driver.Subscription, delay time.Duration) string {
 	return fmt.Sprintf("%s.%dms", sub.RetryQueue, delay.Milliseconds())
 }
@@ -51,6 +60,8 @@ type waitingRoom struct {
 	declared map[time.Duration]bool
 	// fixed lists the slots that exist, if this user cannot declare more.
 	fixed []time.Duration
+	// partial is set while fixed has only the slots of the retry policy, and no others were asked after.
+	partial bool
 	// missingAt has when slots were last found not to exist.
 	missingAt map[time.Duration]time.Time
 }
@@ -77,10 +88,10 @@ func (r *rabbit) room(sub driver.Subscription) *waitingRoom {
 func (w *waitingRoom) choose(delay time.Duration) (slot time.Duration, exists bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.fixed != nil {
+	slot = roundUp(grid, delay)
+	if w.fixed != nil && (!w.partial || slices.Contains(w.fixed, slot)) {
 		return roundUp(w.fixed, delay), true
 	}
-	slot = roundUp(grid, delay)
 	return slot, w.declared[slot]
 }
 
@@ -157,14 +168,20 @@ func (r *rabbit) declareSlot(ctx context.Context, sub driver.Subscription, slot 
 				return err
 			}
 		}
-		existing, findErr := findSlots(a, sub)
+		// RabbitMQ logs each missing slot, so the whole grid is searched only when the policy's will not do.
+		expected := policySlots(sub)
+		existing, findErr := findSlots(a, sub, expected)
+		partial := !repair && len(existing) == len(expected) && slices.Contains(existing, slot)
+		if findErr == nil && !partial {
+			existing, findErr = findSlots(a, sub, grid)
+		}
 		switch {
 		case findErr != nil:
 			return findErr
 		case len(existing) > 0:
 			room.mu.Lock()
 			defer room.mu.Unlock()
-			room.fixed = existing
+			room.fixed, room.partial = existing, partial
 			return nil
 		case err != nil:
 			return err
@@ -203,8 +220,8 @@ func createSlot(a *admin, sub driver.Subscription, slot time.Duration, repair bo
 	return a.bind(name, name, hub(sub.Queue))
 }
 
-func findSlots(a *admin, sub driver.Subscription) (existing []time.Duration, err error) {
-	for _, slot := range grid {
+func findSlots(a *admin, sub driver.Subscription, among []time.Duration) (existing []time.Duration, err error) {
+	for _, slot := range among {
 		switch _, exists, err := a.depth(slotName(sub, slot)); {
 		case exists:
 			existing = append(existing, slot)

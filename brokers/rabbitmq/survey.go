@@ -18,6 +18,7 @@ var withoutStats = url.Values{"disable_stats": {"true"}}
 type lastSurvey struct {
 	mu    sync.Mutex
 	host  *vhost.Host
+	err   error
 	until time.Time
 }
 
@@ -55,10 +56,10 @@ func (r *rabbit) readAll(ctx context.Context) (*vhost.Host, error) {
 func (r *rabbit) survey(ctx context.Context) (*vhost.Host, error) {
 	started := time.Now()
 	host, err := r.readAll(ctx)
-	if err == nil {
+	if ctx.Err() == nil {
 		r.surveyed.mu.Lock()
 		defer r.surveyed.mu.Unlock()
-		r.surveyed.host, r.surveyed.until = host, time.Now().Add(max(10*time.Second, 20*time.Since(started)))
+		r.surveyed.host, r.surveyed.err, r.surveyed.until = host, err, time.Now().Add(max(10*time.Second, 20*time.Since(started)))
 	}
 	return host, err
 }
@@ -66,10 +67,10 @@ func (r *rabbit) survey(ctx context.Context) (*vhost.Host, error) {
 // recentSurvey returns a survey that knows of a queue.
 func (r *rabbit) recentSurvey(ctx context.Context, queue string) (*vhost.Host, error) {
 	r.surveyed.mu.Lock()
-	host, until := r.surveyed.host, r.surveyed.until
+	host, err, until := r.surveyed.host, r.surveyed.err, r.surveyed.until
 	r.surveyed.mu.Unlock()
-	if time.Now().Before(until) && host.Queue(queue) != nil {
-		return host, nil
+	if time.Now().Before(until) && (err != nil || host.Queue(queue) != nil) {
+		return host, err
 	}
 	return r.survey(ctx)
 }

@@ -55,6 +55,14 @@ func (t *Table) UnmarshalJSON(data []byte) error {
 	if json.Unmarshal(data, (*map[string]any)(t)) != nil {
 		return errors.New("arguments, metadata and a policy's definition must be objects")
 	}
+	// RabbitMQ would refuse these, and here they would hide a limit.
+	for _, key := range []string{DeliveryLimit, Expires, MaxLength, MaxLengthBytes, MessageTTL} {
+		for _, name := range []string{key, "x-" + key} {
+			if _, isNumber := number((*t)[name]); !isNumber && (*t)[name] != nil {
+				return fmt.Errorf("%s is %s; it must be a number", name, Encode((*t)[name]))
+			}
+		}
+	}
 	return nil
 }
 

@@ -94,11 +94,12 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		rig.Equal(t, "findings", check(t, file), []string{"error parking-ttl /café.dlq"})
 	}
 	for file, cause := range map[string]string{
-		"\r\n":                                  "empty",
-		strings.Replace(plain, "é", "\xe9", 1):  "line 2 is not UTF-8",
-		plain + plain:                           "line 4 is not valid JSON",
-		plain[:20]:                              "line 2 is not valid JSON",
-		`{"name":"package.json"}`:               "not a definitions file",
+		"\r\n":                                 "empty",
+		strings.Replace(plain, "é", "\xe9", 1): "line 2 is not UTF-8",
+		plain + plain:                          "line 4 is not valid JSON",
+		plain[:20]:                             "line 2 is not valid JSON",
+		`{"name":"package.json"}`:              "not a definitions file",
+		`{"queues":[{"arguments":{"x-expires":"5"}}]}`: "must be a number",
 		`[]`:                                    "not a definitions file",
 		"{\n" + `"queues":[{"durable":"yes"}]}`: "line 2: queues",
 		`{"queues":[{"arguments":7}]}`:          "must be objects",

@@ -47,15 +47,7 @@ func (r *rabbit) Drain(ctx context.Context, sub driver.Subscription, window int)
 	if err != nil {
 		return nil, err
 	}
-	conn, err := r.consuming.get(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return await(ctx, func() (driver.Stream, error) {
-		channel, err := conn.Channel()
-		if err != nil {
-			return nil, err
-		}
+	return r.openStream(ctx, func(channel *amqp.Channel) (driver.Stream, error) {
 		d := &drain{acker: newAcker(channel), channel: channel, queues: append([]string{sub.Queue}, slots...)}
 		d.ended = make(chan struct{})
 		d.end = sync.OnceFunc(func() { close(d.ended) })
@@ -68,7 +60,7 @@ func (r *rabbit) Drain(ctx context.Context, sub driver.Subscription, window int)
 			return nil, fmt.Errorf("cannot drain %q: %w", sub.Queue, err)
 		}
 		return d, nil
-	}, func(s driver.Stream) { _ = s.Close() })
+	})
 }
 
 // occupiedSlots asks after every slot that could exist, unless the management API lists those that do.

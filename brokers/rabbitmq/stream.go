@@ -43,15 +43,7 @@ type consumer struct {
 }
 
 func (r *rabbit) Consume(ctx context.Context, sub driver.Subscription, window int) (driver.Stream, error) {
-	conn, err := r.consuming.get(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return await(ctx, func() (driver.Stream, error) {
-		channel, err := conn.Channel()
-		if err != nil {
-			return nil, err
-		}
+	return r.openStream(ctx, func(channel *amqp.Channel) (driver.Stream, error) {
 		s := &stream{
 			acker: newAcker(channel), open: r.open, channel: channel, queue: sub.Queue,
 			closed:    channel.NotifyClose(make(chan *amqp.Error, 1)),
@@ -66,6 +58,21 @@ func (r *rabbit) Consume(ctx context.Context, sub driver.Subscription, window in
 			return nil, fmt.Errorf("cannot consume %q: %w", sub.Queue, err)
 		}
 		return s, nil
+	})
+}
+
+// openStream starts a stream on a new channel, and closes one that starts too late.
+func (r *rabbit) openStream(ctx context.Context, start func(*amqp.Channel) (driver.Stream, error)) (driver.Stream, error) {
+	conn, err := r.consuming.get(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return await(ctx, func() (driver.Stream, error) {
+		channel, err := conn.Channel()
+		if err != nil {
+			return nil, err
+		}
+		return start(channel)
 	}, func(s driver.Stream) { _ = s.Close() })
 }
 

@@ -147,7 +147,8 @@ func TestOwnTopologyNeedsNoOtherRights(t *testing.T) {
 		}
 		rig.Replay(t, broker, "orders.billing.dlq", deadletter.Exhausted, 1)
 		rig.Equal(t, "warnings", strings.Count(s.AwaitHandled(1).Log, "weakens"), 0)
-		rig.Equal(t, "queues", host.Names(t, "queues"), []string{"orders.billing", "orders.billing.dlq", "orders.billing.pause", "orders.billing.retry.20ms"})
+		rig.Equal(t, "queues", host.Names(t, "queues"),
+			[]string{"orders.billing", "orders.billing.audit-trail", "orders.billing.dlq", "orders.billing.pause", "orders.billing.retry.20ms"})
 		rig.Equal(t, "exchanges", host.Names(t, "exchanges"), []string{"orders", "orders.billing.dlx", "orders.billing.retry.hub"})
 	})
 }

@@ -12,6 +12,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
@@ -320,8 +321,11 @@ func TestReplayPushesNothingOutOfAFullQueue(t *testing.T) {
 		rig.Publish(t, service, "orders", ids...)
 		owner.AwaitDepth("orders.dlq", 35)
 
-		report, err := triage.Replay(t.Context(), operator, "orders.dlq", triage.ReplayOptions{})
-		rig.ErrorHas(t, err, "full")
+		report, err := triage.Replay(t.Context(), operator, "orders.dlq", triage.ReplayOptions{Patience: 200 * time.Millisecond})
+		rig.Must(t, err)
+		rig.Equal(t, "left because", report.Groups[0].LeftBecause, triage.NoRoom)
+		toQueue := driver.Destination{Kind: driver.ToQueue, Subscription: driver.Subscription{Queue: "orders"}}
+		rig.ErrorHas(t, errors.Join(operator.Driver().Send(t.Context(), toQueue, []deadletter.Envelope{{ID: "unpaced"}})...), "full")
 		rig.Equal(t, "replayed and left", [2]int{report.Replayed, report.Left}, [2]int{0, 35})
 
 		s := rig.Start(t, service, limited, rig.Succeed)

@@ -59,7 +59,7 @@ func runScript(t *testing.T, name string, environment ...string) {
 			env.Vars = append(append(env.Vars, environment...), "GORACE=atexit_sleep_ms=0")
 			return nil
 		},
-		Cmds: scriptCommands(t),
+		Cmds: commonCommands(t),
 	})
 }
 

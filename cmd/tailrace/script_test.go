@@ -106,7 +106,7 @@ func (s *scriptState) state(args []string) {
 	rig.Poll(s, "the route to be "+args[0], func() bool { return string(s.service.Router.Health().Routes[0].State) == args[0] })
 }
 
-func scriptCommands(t *testing.T) map[string]func(*testscript.TestScript, bool, []string) {
+func commonCommands(t *testing.T) map[string]func(*testscript.TestScript, bool, []string) {
 	commands, s := map[string]func(*testscript.TestScript, bool, []string){"fails": fails}, &scriptState{}
 	for name, run := range map[string]func([]string){"park": s.park, "serve": s.serve, "handled": s.handled, "holds": s.holds, "state": s.state} {
 		commands[name] = func(ts *testscript.TestScript, _ bool, args []string) {

@@ -124,7 +124,9 @@ func onceRunFrom(ctx context.Context) *onceRun {
 // withholdMark keeps a Once that was put outside Retry or Poison from taking their nil for a success.
 func withholdMark(ctx context.Context) {
 	for run := onceRunFrom(ctx); run != nil; run = run.outer {
-		run.withheld.Store(true)
+		if run.tx == nil { // A transaction is inside its own attempt, so this failure is another message's.
+			run.withheld.Store(true)
+		}
 	}
 }
 
@@ -149,7 +151,7 @@ func (r *onceRun) end(delivered *message.Message, unpublished []*message.Message
 		const longestPublish = 5 * time.Minute
 		select {
 		case <-delivered.Acked():
-			_ = r.finish(true) // Only a transaction's end can fail.
+			_ = r.finish(true)
 		case <-delivered.Nacked():
 		case <-time.After(longestPublish):
 		}
@@ -162,8 +164,8 @@ func (c *OnceConfig) handle(h message.HandlerFunc, msg *message.Message) ([]*mes
 	ctx := msg.Context()
 	attempt, _ := ctx.Value(attemptKey{}).(*attemptContext)
 	box, _ := ctx.Value(outboxKey{}).(*outbox)
-	if attempt == nil && box != nil {
-		return nil, Permanent(errors.New("Once cannot tell whether Outputs succeeds without Retry around both; use Stack"))
+	if attempt == nil && (box != nil || c.InTx) { // It could not tell how the attempt ends.
+		return nil, Permanent(errors.New("with InTx, or inside Outputs, Once must come after Stack"))
 	}
 	id := c.ID(msg)
 	if id == "" && !c.InTx {
@@ -193,13 +195,11 @@ func (c *OnceConfig) handle(h message.HandlerFunc, msg *message.Message) ([]*mes
 	case attempt == nil && msg.Metadata.Get(poisonedKey) != "":
 		return outputs, nil
 	case attempt == nil:
-		err = run.end(msg, outputs, nil)
+		_ = run.end(msg, outputs, nil) // Only a transaction's end can fail.
 	case run.tx != nil && box != nil:
 		box.redirect(func(usual message.Publisher) message.Publisher { return c.txPublisher(run.tx, usual) })
 	}
-	if succeeded = true; err != nil {
-		return nil, err
-	}
+	succeeded = true
 	return outputs, nil
 }
 

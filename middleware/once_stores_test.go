@@ -267,19 +267,17 @@ func hangUnderOnce(spec storeSpec) error {
 		return err
 	}
 	once, err := middleware.Once(middleware.OnceConfig{Store: store, InTx: spec.InTx})
-	if err != nil {
-		return err
-	}
+	retry, retryErr := middleware.Retry(middleware.RetryConfig{})
 	broker := memory.New()
-	messages, err := broker.Subscribe(context.Background(), "orders")
-	if err = errors.Join(err, broker.Publish("orders", message.NewMessage("m", nil))); err != nil {
+	messages, subscribeErr := broker.Subscribe(context.Background(), "orders")
+	if err := errors.Join(err, retryErr, subscribeErr, broker.Publish("orders", message.NewMessage("m", nil))); err != nil {
 		return err
 	}
-	_, err = once(func(*message.Message) ([]*message.Message, error) {
+	_, err = retry(once(func(*message.Message) ([]*message.Message, error) {
 		fmt.Println("handling")
 		time.Sleep(time.Hour)
 		return nil, nil
-	})(<-messages)
+	}))(<-messages)
 	return err
 }
 

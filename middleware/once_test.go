@@ -87,6 +87,25 @@ func TestOnceReportsATransactionThatDoesNotCommit(t *testing.T) {
 	rig.Equal(t, "marks", e.count(t, "tailrace_once_v1"), 0)
 }
 
+func TestOnceCommitsThoughAnInnerMessageWasRetried(t *testing.T) {
+	t.Parallel()
+	e := openEnv(t, storeSpec{sqliteURL(t), true})
+	retry, err := middleware.Retry(middleware.RetryConfig{Policy: rig.Quick, Logger: rig.NoLog})
+	rig.Must(t, err)
+	part := retry(func(msg *message.Message) ([]*message.Message, error) {
+		if middleware.AttemptFrom(msg.Context()).Number == 1 {
+			return nil, errUnavailable
+		}
+		return nil, nil
+	})
+	rig.Start(t, e.broker, e.route(t, middleware.OnceConfig{}), func(msg *message.Message) error {
+		_, err := part(message.NewMessageWithContext(msg.Context(), "part", nil))
+		return err
+	})
+	e.deliver(t, "m")
+	rig.Equal(t, "marks", e.count(t, "tailrace_once_v1"), 1)
+}
+
 func TestOnceRunsNothingWhileItsStoreIsDown(t *testing.T) {
 	t.Parallel()
 	e := openEnv(t, storeSpec{URL: sqliteURL(t)})
@@ -192,9 +211,12 @@ func TestOnceRefusesWhatCouldLoseOrHang(t *testing.T) {
 	succeed := func(*message.Message) ([]*message.Message, error) { return nil, nil }
 	nameless, err := middleware.Once(middleware.OnceConfig{Store: store})
 	rig.Must(t, err)
+	inTx, err := middleware.Once(middleware.OnceConfig{Store: openEnv(t, storeSpec{URL: sqliteURL(t)}).store, InTx: true, Group: "billing"})
+	rig.Must(t, err)
 	for cause, h := range map[string]message.HandlerFunc{
 		"Group is required": nameless(succeed),
-		"use Stack":         middleware.Outputs(&sink{})(stockOnce(t)(succeed)),
+		"with InTx":         inTx(succeed),
+		"after Stack":       middleware.Outputs(&sink{})(stockOnce(t)(succeed)),
 	} {
 		_, err := h(message.NewMessage("m", nil))
 		rig.ErrorHas(t, err, cause)

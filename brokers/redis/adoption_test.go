@@ -138,7 +138,7 @@ func TestVersion1IsStillRead(t *testing.T) {
 		for _, word := range words {
 			var raw []byte
 			for _, char := range word {
-				raw = append(raw, byte(char))
+				raw = append(raw, byte(char&0xff))
 			}
 			args = append(args, string(raw))
 		}

@@ -80,7 +80,7 @@ func (r *redis) examine(ctx context.Context, streams []string) ([]driver.Finding
 	for _, name := range streams {
 		commands = append(commands, command("TTL", r.keys.stream(name)))
 	}
-	if err := r.exec(ctx, 0, commands...); err != nil {
+	if err := r.exec(ctx, commands...); err != nil {
 		return nil, err
 	}
 	// Hosted services commonly refuse CONFIG, and a user's rights may exclude INFO too.

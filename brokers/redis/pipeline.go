@@ -31,7 +31,23 @@ type job struct {
 	ctx      context.Context //nolint:containedctx // A job whose caller has left is not sent.
 	commands []*goredis.Cmd
 	bytes    int
+	followUp followUp
 	done     chan struct{}
+}
+
+// followUp is a command that ends a round trip, once for all the jobs that want it. Nothing depends on its result.
+type followUp struct {
+	// bell is a key to ring.
+	bell string
+	// member is a name to add to set.
+	set, member string
+}
+
+func (f followUp) command() *goredis.Cmd {
+	if f.bell != "" {
+		return command("XADD", f.bell, "NOMKSTREAM", "MAXLEN", 1, "*", "ring", "")
+	}
+	return command("SADD", f.set, f.member)
 }
 
 func startPipeline(shared *link) *pipeline {
@@ -43,11 +59,15 @@ func startPipeline(shared *link) *pipeline {
 func command(args ...any) *goredis.Cmd { return goredis.NewCmd(context.Background(), args...) }
 
 // exec sends commands in order. Without an error each has its own result; after one they must not be touched.
-func (p *pipeline) exec(ctx context.Context, bytes int, commands ...*goredis.Cmd) error {
+func (p *pipeline) exec(ctx context.Context, commands ...*goredis.Cmd) error {
+	return p.submit(&job{ctx: ctx, commands: commands})
+}
+
+func (p *pipeline) submit(j *job) error {
 	if err := context.Cause(p.shared.life); err != nil {
 		return err
 	}
-	j := &job{ctx, commands, bytes, make(chan struct{})}
+	j.done = make(chan struct{})
 	p.mu.Lock()
 	p.jobs = append(p.jobs, j)
 	p.mu.Unlock()
@@ -55,8 +75,8 @@ func (p *pipeline) exec(ctx context.Context, bytes int, commands ...*goredis.Cmd
 	select {
 	case <-j.done:
 		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+	case <-j.ctx.Done():
+		return j.ctx.Err()
 	case <-p.shared.life.Done():
 		return context.Cause(p.shared.life)
 	}
@@ -64,7 +84,7 @@ func (p *pipeline) exec(ctx context.Context, bytes int, commands ...*goredis.Cmd
 
 // all is exec for commands of which none may fail.
 func (p *pipeline) all(ctx context.Context, commands ...*goredis.Cmd) error {
-	if err := p.exec(ctx, 0, commands...); err != nil {
+	if err := p.exec(ctx, commands...); err != nil {
 		return err
 	}
 	for _, c := range commands {
@@ -77,7 +97,7 @@ func (p *pipeline) all(ctx context.Context, commands ...*goredis.Cmd) error {
 
 // one returns a command with its result.
 func (p *pipeline) one(ctx context.Context, c *goredis.Cmd) *goredis.Cmd {
-	if err := p.exec(ctx, 0, c); err != nil {
+	if err := p.exec(ctx, c); err != nil {
 		return goredis.NewCmdResult(nil, err)
 	}
 	return c
@@ -112,11 +132,17 @@ func (p *pipeline) run() {
 }
 
 func (p *pipeline) trip(client *goredis.Client, jobs []*job) error {
-	pipe := client.Pipeline()
+	pipe, followUps := client.Pipeline(), map[followUp]bool{}
 	for _, j := range jobs {
 		for _, c := range j.commands {
 			_ = pipe.Process(p.shared.life, c) // It only queues.
 		}
+		if j.followUp != (followUp{}) {
+			followUps[j.followUp] = true
+		}
+	}
+	for f := range followUps {
+		_ = pipe.Process(p.shared.life, f.command())
 	}
 	_, err := pipe.Exec(p.shared.life)
 	return err

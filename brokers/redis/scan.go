@@ -85,7 +85,7 @@ type page struct {
 func (r *redis) readPages(ctx context.Context, key, lastID string, pages chan<- page) error {
 	reader := r.dedicated(ctx)
 	defer reader.end(nil)
-	for start, batch := "-", firstBatch; start != "("+lastID; {
+	for start, batch := "-", batchSize(firstBatch); start != "("+lastID; {
 		reply, err := reader.ask(command("XRANGE", key, start, lastID, "COUNT", int(batch)))
 		entries := readEntries(reply)
 		if err != nil || len(entries) == 0 {

@@ -35,13 +35,13 @@ var (
 )
 
 func load(flags string, parts ...string) script {
-	source := flags
+	source := []byte(flags)
 	for _, part := range parts {
 		text, err := luaFiles.ReadFile("lua/" + part + ".lua")
 		if err != nil {
 			panic(err)
 		}
-		source += string(text)
+		source = append(source, text...)
 	}
 	return script(source)
 }

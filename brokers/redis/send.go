@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"slices"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
@@ -22,8 +23,7 @@ type route struct {
 	store func(message *deadletter.Envelope) (_ *goredis.Cmd, size int, err error)
 	// missing is the error for a destination that does not exist.
 	missing func() error
-	// after, if set, is a command that follows each batch. The messages do not depend on it.
-	after []any
+	after   followUp
 }
 
 func xadd(start ...any) func(*deadletter.Envelope) (*goredis.Cmd, int, error) {
@@ -35,29 +35,33 @@ func xadd(start ...any) func(*deadletter.Envelope) (*goredis.Cmd, int, error) {
 
 func (r *redis) route(to driver.Destination) (route, error) {
 	sub := &to.Subscription
-	switch {
-	case to.Kind == driver.ToTopic:
+	switch to.Kind {
+	case driver.ToTopic:
 		return route{
 			store:   xadd("XADD", r.keys.stream(sub.Topic), "NOMKSTREAM", "*"),
 			missing: func() error { return driver.ErrNoSubscription },
 		}, checkStreamName(sub.Topic)
-	case to.Kind == driver.ToParking:
+	case driver.ToParking:
 		return route{
 			store: xadd("XADD", r.keys.stream(sub.DeadLetterQueue), "*"),
-			after: []any{"SADD", r.keys.parkingQueues(), sub.DeadLetterQueue},
+			after: followUp{set: r.keys.parkingQueues(), member: sub.DeadLetterQueue},
 		}, checkStreamName(sub.DeadLetterQueue)
+	default:
+		return r.routeToQueue(sub.Queue, to.Delay), nil
 	}
-	queue := sub.Queue
+}
+
+func (r *redis) routeToQueue(queue string, delay time.Duration) route {
 	inbox, bell, missing := r.keys.inbox(queue), r.keys.bell(queue), func() error { return notFound(queue) }
-	if to.Delay <= 0 {
-		return route{xadd("XADD", inbox, "NOMKSTREAM", "*"), missing, []any{"XADD", bell, "NOMKSTREAM", "MAXLEN", 1, "*", "ring", ""}}, nil
+	if delay <= 0 {
+		return route{xadd("XADD", inbox, "NOMKSTREAM", "*"), missing, followUp{bell: bell}}
 	}
-	keys, micros := []string{inbox, r.keys.waiting(queue), bell}, to.Delay.Microseconds()+1
+	keys, micros := []string{inbox, r.keys.waiting(queue), bell}, delay.Microseconds()+1
 	return route{missing: missing, store: func(message *deadletter.Envelope) (*goredis.Cmd, int, error) {
 		// The nonce keeps equal messages apart, in a set.
 		args, size, err := appendFields([]any{micros, rand.Text()}, message)
 		return delayScript.call(keys, args...), size, err
-	}}, nil
+	}}
 }
 
 func (r *redis) Send(ctx context.Context, to driver.Destination, messages []deadletter.Envelope) (errs []error) {
@@ -80,7 +84,7 @@ func (r *redis) Send(ctx context.Context, to driver.Destination, messages []dead
 		for ; end < len(commands) && end-start < tripCommands && bytes < tripBytes; end++ {
 			bytes += sizes[end]
 		}
-		if failed := r.sendBatch(ctx, way, commands[start:end:end], bytes); failed != nil {
+		if failed := r.sendBatch(ctx, way, commands[start:end], bytes); failed != nil {
 			// Sending the rest would put them ahead of the failed ones.
 			return slices.Concat(make([]error, start), failed, driver.FailAll(len(commands)-end, cmp.Or(failed...)))
 		}
@@ -89,11 +93,7 @@ func (r *redis) Send(ctx context.Context, to driver.Destination, messages []dead
 }
 
 func (r *redis) sendBatch(ctx context.Context, way route, stores []*goredis.Cmd, bytes int) (errs []error) {
-	commands := stores
-	if way.after != nil {
-		commands = append(commands, command(way.after...))
-	}
-	if err := r.exec(ctx, bytes, commands...); err != nil {
+	if err := r.submit(&job{ctx: ctx, commands: stores, bytes: bytes, followUp: way.after}); err != nil {
 		return driver.FailAll(len(stores), err)
 	}
 	for i, store := range stores {

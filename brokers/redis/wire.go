@@ -214,10 +214,7 @@ func streamOf(reply any, key string) any {
 // batchSize says how many entries to ask for, since Redis cannot limit a reply in bytes.
 type batchSize int
 
-const (
-	firstBatch batchSize = 16
-	mostBatch            = 1000
-)
+const firstBatch, mostBatch = 16, 1000
 
 func (b *batchSize) observe(entries []entry) {
 	if len(entries) == 0 {

@@ -2,7 +2,7 @@ LINTER_VERSION := v2.15.0
 CACHE := $(or $(TAILRACE_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tailrace)
 LINTER := $(CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 
-.PHONY: help test lint chaos fuzz bench interop
+.PHONY: help test lint chaos fuzz bench interop dist
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-7s %s\n", $$1, $$2 }' Makefile
@@ -26,6 +26,9 @@ bench: ## Time Tailrace beside its peers; narrow it as in BROKERS=kafka ARGS='-o
 interop: ## Read and replay the dead letters of real Spring, Connect and Streams; ARGS=-capture renews the fixtures
 	mvn --quiet --batch-mode --file interop/pom.xml compile
 	scripts/with-brokers kafka rabbitmq -- go test -count=1 -v -timeout 15m ./interop -java $(ARGS)
+
+dist: ## Build the command's archives into dist/; others as in TARGETS='linux/arm64 darwin/amd64 windows/arm64'
+	scripts/dist $(TARGETS)
 
 $(LINTER):
 	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINTER_VERSION)

@@ -94,6 +94,7 @@ that file exists. The exit status is 0, 1 on failure or a finding, and 2 on wron
 		Example: `  tailrace queues
   tailrace triage orders.dlq
   tailrace replay orders.dlq --reason exhausted`,
+		Version:            versionName(),
 		SilenceErrors:      true,
 		SilenceUsage:       true,
 		DisableSuggestions: true, // They would break an error over several lines.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -17,19 +18,28 @@ func (c *client) Declare(ctx context.Context, sub driver.Subscription) (warnings
 	if err := sub.RefuseLimits("NATS"); err != nil {
 		return nil, err
 	}
-	err = c.do(ctx, func(ctx context.Context, l *link) error {
-		findings, err := l.declare(ctx, sub)
+	// A cluster never answers a request that comes while it elects a leader.
+	for patience := 4 * time.Second; ; patience *= 2 {
+		var findings []driver.Finding
+		attempt, cancel := context.WithTimeout(ctx, patience)
+		err = c.do(attempt, func(ctx context.Context, l *link) (err error) {
+			findings, err = l.declare(ctx, sub)
+			return err
+		})
+		cancel()
+		if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+			continue
+		}
 		for _, finding := range findings {
 			warnings = append(warnings, fmt.Sprintf("%s: %s; fix: %s", finding.Subject, finding.Problem, finding.Fix))
 		}
-		return err
-	})
-	return warnings, err
+		return warnings, err
+	}
 }
 
 func (l *link) declare(ctx context.Context, sub driver.Subscription) ([]driver.Finding, error) {
 	if _, err := l.ensureStream(ctx, journalBlueprint()); err != nil {
-		return nil, orTooOld(err, l)
+		return nil, err
 	}
 	topic, err := l.findTopic(ctx, sub.Topic)
 	if topic, err = l.ensure(ctx, topic, err, topicBlueprint(sub.Topic)); err != nil {
@@ -68,22 +78,9 @@ func (l *link) ensureRetries(ctx context.Context, sub driver.Subscription, topic
 	wanted := retryBlueprint(sub, topic)
 	stream, err := l.ensureStream(ctx, wanted)
 	if err != nil {
-		return nil, orTooOld(err, l)
-	}
-	if config := stream.CachedInfo().Config; !config.AllowMsgSchedules {
-		return nil, fmt.Errorf("the stream %q allows no message schedules, which need NATS 2.12 or later; the server is %s",
-			config.Name, l.conn.ConnectedServerVersion())
+		return nil, err
 	}
 	return stream, l.annotate(ctx, stream.CachedInfo().Config, wanted.Metadata)
-}
-
-// orTooOld explains the answer of a server that does not know one of a stream's settings.
-func orTooOld(err error, l *link) error {
-	const codeInvalidJSON jetstream.ErrorCode = 10025
-	if hasCode(err, codeInvalidJSON) {
-		return fmt.Errorf("Tailrace needs NATS 2.12 or later, and the server is %s: %w", l.conn.ConnectedServerVersion(), err)
-	}
-	return err
 }
 
 func (l *link) annotate(ctx context.Context, config jetstream.StreamConfig, metadata map[string]string) error {

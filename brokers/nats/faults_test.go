@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -94,6 +96,18 @@ func TestMessagesNearTheLimitsAreParkedWhole(t *testing.T) {
 	rig.ErrorHas(t, err, "the limit is 1048576")
 }
 
+func TestALetterShedsItsDetailsToFitAnAdoptedLimit(t *testing.T) {
+	_, broker, plain := setUp(t)
+	plain.Create(jetstream.StreamConfig{Name: "DEAD", Subjects: []string{"orders.dlq"}, MaxMsgSize: 1000})
+	sent := deadletter.Envelope{Payload: make([]byte, 700), Headers: deadletter.Headers{{Name: "n", Value: int8(1)}}}
+	letter := deadletter.Letter{Message: sent, Reason: deadletter.Permanent, Error: deadletter.Error{Message: strings.Repeat("x", 500)}}
+	unlimited, _ := letter.Encode(math.MaxInt) // as when the limit could not be looked up
+	rig.Park(t, broker, "orders", unlimited)
+	got := rig.OnlyLetter(t, broker, "orders.dlq")
+	rig.Equal(t, "message", got.Message, sent)
+	rig.Equal(t, "reason", got.Reason, deadletter.Permanent)
+}
+
 func TestFullParkingQueueHoldsTheMessages(t *testing.T) {
 	_, broker, plain := setUp(t)
 	config := jetstream.StreamConfig{Name: "DEAD", Subjects: []string{"orders.dlq"}, MaxMsgs: 2, Discard: jetstream.DiscardNew}
@@ -170,10 +184,12 @@ func TestAPlainSubscribersReplyIsNoConfirm(t *testing.T) {
 func TestDeletedStreamsComeBack(t *testing.T) {
 	_, broker, plain := setUp(t)
 	s := rig.Start(t, broker, orders, rig.Fail(errDown))
-	for i, name := range []string{"orders", "orders+retry", "tailrace+journal"} {
+	for _, name := range []string{"orders", "orders+retry", "tailrace+journal"} {
 		rig.Must(t, plain.DeleteStream(t.Context(), name))
 		rig.Poll(t, "a publish after deleting "+name, func() bool { return broker.Publish("orders", message.NewMessage(name, nil)) == nil })
-		s.Await("its letter", func(r rig.Record) bool { return len(r.Parked) > i && r.Parked[len(r.Parked)-1].MessageID == name })
+		s.Await("its letter", func(r rig.Record) bool {
+			return slices.ContainsFunc(r.Parked, func(l deadletter.Letter) bool { return l.MessageID == name })
+		})
 	}
 }
 
@@ -224,6 +240,29 @@ func TestARestartTakesBackInOrderWithoutWaitingForLeases(t *testing.T) {
 	rig.Equal(t, "handled", rig.Start(t, broker, route, rig.Succeed).AwaitHandled(len(ids)).Handled, ids)
 }
 
+func TestOrderHoldsAcrossCutConnections(t *testing.T) {
+	t.Parallel()
+	server := natstest.Start(t)
+	proxy, ids := rig.NewProxy(t, server.Address), rig.IDs("m", 600)
+	route := orders
+	route.Ordered, route.Concurrency = true, 1
+	var calls atomic.Int32
+	s := rig.Start(t, open(t, "nats://"+proxy.Address), route, func(*message.Message) error {
+		if n := calls.Add(1); n%100 == 0 && n <= 500 {
+			proxy.Cut()
+		}
+		return nil
+	})
+	rig.Publish(t, open(t, server.URL), "orders", ids...)
+	var firsts []string
+	for _, id := range s.Await("every message", func(r rig.Record) bool { return len(slices.Compact(r.HandledIDs())) == len(ids) }).Handled {
+		if !slices.Contains(firsts, id) {
+			firsts = append(firsts, id)
+		}
+	}
+	rig.Equal(t, "order", firsts, ids)
+}
+
 func TestBufferedMessagesOutlastTheirLease(t *testing.T) {
 	url, _, plain := setUp(t)
 	const lease = 4 * time.Second
@@ -268,6 +307,7 @@ func TestAClusterOutlastsItsLeader(t *testing.T) {
 	servers := natstest.StartCluster(t)
 	broker := open(t, servers[0].URL+","+servers[1].Address+","+servers[2].Address)
 	route := router.Route{Topic: "orders", Retry: middleware.RetryPolicy{MaxAttempts: 2, Waits: []time.Duration{2 * time.Second}}}
+	route.Guard.Disabled = true // Every message fails, for as long as the election takes.
 	s := rig.Start(t, broker, route, failUntilReplayed)
 	ids := rig.IDs("m", 100)
 	rig.Publish(t, broker, "orders", ids...)

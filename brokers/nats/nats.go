@@ -40,6 +40,8 @@ type Config struct {
 const (
 	connectTimeout = 6 * time.Second
 	maxReplicas    = 5
+	// schedulesLevel is the first level of JetStream's API with message schedules.
+	schedulesLevel = 2
 )
 
 // New uses the caller's connection, which Close leaves open. ctx covers only
@@ -73,9 +75,12 @@ func open(ctx context.Context, config Config, connector *connector) (*brokers.Br
 	ctx, cancel := context.WithTimeoutCause(ctx, connectTimeout, fmt.Errorf("no answer within %v", connectTimeout))
 	defer cancel()
 	err := d.do(ctx, func(ctx context.Context, l *link) error {
-		_, err := l.js.AccountInfo(ctx)
+		account, err := l.js.AccountInfo(ctx)
 		if denied := l.conn.LastError(); err != nil && errors.Is(denied, nats.ErrPermissionViolation) { // as to its inbox
 			return denied
+		}
+		if err == nil && account.API.Level < schedulesLevel {
+			return fmt.Errorf("Tailrace needs NATS 2.12 or later, and the server is %s", l.conn.ConnectedServerVersion())
 		}
 		return err
 	})

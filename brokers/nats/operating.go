@@ -14,7 +14,7 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 )
 
-func toInt(n uint64) int { return int(min(n, math.MaxInt)) } //nolint:gosec // It is bounded.
+func toInt(n uint64) int { return int(min(n, math.MaxInt)) }
 
 // consumers returns a subscription's consumers of its topic and of its due retries.
 func (l *link) consumers(ctx context.Context, sub subscription) (topic, due *jetstream.ConsumerInfo, err error) {

@@ -308,32 +308,54 @@ func mostHeaderBytes(message *deadletter.Envelope) int {
 	return size
 }
 
-// fit writes a message that must stay within limit, with spare bytes left over.
-// A copy may lose the line breaks of its failure's text, which take more room than a letter allows for.
-// A letter that still does not fit may lose its types and properties, as it has nowhere else to go.
+// fit writes a message that must stay within limit, with spare bytes left over. A copy may lose the
+// line breaks of its failure's text, which take more room than a letter allows for. A letter has nowhere
+// else to go, so it then loses its details, from the last, and at worst its types and properties.
 func (d *draft) fit(message *deadletter.Envelope, limit, spare int, kind driver.DestinationKind) error {
 	err := d.write(message)
-	if err == nil && kind != driver.ToTopic && d.room(limit) < spare {
-		flat := *message
-		flat.Headers = slices.Clone(message.Headers)
-		for i, header := range flat.Headers {
+	tooLarge := func() bool { return err == nil && d.room(limit) < spare }
+	if kind != driver.ToTopic && tooLarge() {
+		less := *message
+		less.Headers = slices.Clone(message.Headers)
+		for i, header := range less.Headers {
 			if text, isText := header.Value.(string); isText && deadletter.IsBookkeeping(header.Name) {
-				flat.Headers[i].Value = strings.Join(strings.Fields(text), " ")
+				less.Headers[i].Value = strings.Join(strings.Fields(text), " ")
 			}
 		}
-		if err = d.write(&flat); kind == driver.ToParking && d.room(limit) < spare {
-			flat.Properties = deadletter.Properties{}
-			for i, header := range flat.Headers {
-				flat.Headers[i].Value = header.Text()
-			}
-			err = d.write(&flat)
+		err = d.write(&less)
+		if kind == driver.ToParking && tooLarge() {
+			return d.fitLetter(&less, limit)
 		}
 	}
-	if err == nil && d.room(limit) < spare {
+	return cmp.Or(err, d.checkSize(limit, spare))
+}
+
+// fitLetter changes letter.
+func (d *draft) fitLetter(letter *deadletter.Envelope, limit int) error {
+	const mostDetails = 32
+	for range mostDetails {
+		last := len(letter.Headers) - 1
+		if last < 0 || !deadletter.IsBookkeeping(letter.Headers[last].Name) {
+			break
+		}
+		letter.Headers = letter.Headers[:last]
+		if err := d.write(letter); err != nil || d.room(limit) >= 0 {
+			return err
+		}
+	}
+	letter.Properties = deadletter.Properties{}
+	for i, header := range letter.Headers {
+		letter.Headers[i].Value = header.Text()
+	}
+	return cmp.Or(d.write(letter), d.checkSize(limit, 0))
+}
+
+func (d *draft) checkSize(limit, spare int) error {
+	if d.room(limit) < spare {
 		return fmt.Errorf("the message has %d bytes of payload and %d of headers; the limit is %d in all, and %d for headers: %w",
 			len(d.Data), blockOverhead+d.size+spare, limit, maxHeaderBytes, nats.ErrMaxPayload)
 	}
-	return err
+	return nil
 }
 
 // dropControl removes what the server added to a message in a stream where Tailrace alone writes.

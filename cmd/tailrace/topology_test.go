@@ -25,10 +25,10 @@ func TestDoctorAndTopologyWithoutRabbitMQ(t *testing.T) {
 	runScript(t, "topology_offline", "SQLITE=sqlite:"+filepath.Join(t.TempDir(), "tailrace.db"))
 }
 
-type scriptCommands = map[string]func(*testscript.TestScript, bool, []string)
+type hostCommands = map[string]func(*testscript.TestScript, bool, []string)
 
 // runOnHost runs a script that can also call the management API: api METHOD PATH JSON
-func runOnHost(t *testing.T, name string, host *rabbittest.Host, commands scriptCommands) {
+func runOnHost(t *testing.T, name string, host *rabbittest.Host, commands hostCommands) {
 	t.Helper()
 	commands["fails"] = fails
 	commands["api"] = func(ts *testscript.TestScript, _ bool, args []string) {
@@ -49,14 +49,14 @@ func runOnHost(t *testing.T, name string, host *rabbittest.Host, commands script
 }
 
 func TestTopologyFitsWhatExists(t *testing.T) {
-	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) { runOnHost(t, "topology_existing", host, scriptCommands{}) })
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) { runOnHost(t, "topology_existing", host, hostCommands{}) })
 }
 
 func TestRoutingChangesUnderARunningService(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
 		producer, owner := host.Open(t), host.Dial(t)
 		var service *rig.Service
-		runOnHost(t, "topology_policy", host, scriptCommands{
+		runOnHost(t, "topology_policy", host, hostCommands{
 			// serve starts a route that may configure nothing, and is too busy to take more than its window.
 			"serve": func(*testscript.TestScript, bool, []string) {
 				locked := host.As(t, "^$", `^orders\.retry\.hub$`, `^orders(\..*)?$`).Open(t)

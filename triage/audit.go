@@ -13,6 +13,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
@@ -117,6 +119,8 @@ type recorder struct {
 	head    Change
 	skip    bool
 	written int
+	// noting is the page that is being recorded in the background.
+	noting errgroup.Group
 }
 
 // begin records a change before it is made. The caller fills in Action, Queue and what else describes it.
@@ -185,9 +189,19 @@ func (r *recorder) note(ctx context.Context, letters []ChangedLetter) error {
 	return r.write(ctx, parts...)
 }
 
+// noteLater is note for letters whose copies are already confirmed, so that the next page
+// need not wait for it. It returns the error of the page before.
+func (r *recorder) noteLater(ctx context.Context, letters []ChangedLetter) error {
+	err := r.noting.Wait()
+	if err == nil && len(letters) > 0 {
+		r.noting.Go(func() error { return r.note(ctx, letters) })
+	}
+	return err
+}
+
 // end records the outcome, and returns the change's error or else its own.
 func (r *recorder) end(ctx context.Context, outcome string, err error) error {
-	part := r.head
+	part, err := r.head, cmp.Or(err, r.noting.Wait())
 	switch part.EndedAt = time.Now().UTC(); {
 	case err == nil:
 		part.Outcome = outcome

@@ -160,7 +160,7 @@ func (m *backlogMove) forward(ctx context.Context, page []driver.Delivery) (err 
 			break
 		}
 	}
-	return cmp.Or(m.audit.note(ctx, stored), err)
+	return cmp.Or(m.audit.noteLater(ctx, stored), err)
 }
 
 // longestDelay bounds a forged due time. A route sends a retry that comes early back to wait.

@@ -50,7 +50,7 @@ func Import(ctx context.Context, broker *brokers.Broker, queue string, file io.R
 		stored, err := page.park(ctx, broker, queue)
 		result.Imported += len(stored.letters)
 		page, size = parcel{}, 0
-		return cmp.Or(audit.note(ctx, stored.letters), err)
+		return cmp.Or(audit.noteLater(ctx, stored.letters), err)
 	}
 	err = readExport(ctx, file, func(message *deadletter.Envelope) error {
 		letter := deadletter.Read(*message, queue)

@@ -144,7 +144,7 @@ func (s *Selection) Move(ctx context.Context, to *brokers.Broker, operator Opera
 	}
 	return s.remove(ctx, operator, "move", "to "+to.String(), func(page parcel, audit *recorder) (parcel, error) {
 		stored, err := page.park(ctx, to, s.queue)
-		return stored, cmp.Or(audit.note(ctx, stored.letters), err)
+		return stored, cmp.Or(audit.noteLater(ctx, stored.letters), err)
 	})
 }
 

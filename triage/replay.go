@@ -149,7 +149,7 @@ func (p *pass) run(ctx context.Context) error {
 		if err == nil && (p.resumeOn != nil || !slices.ContainsFunc(p.batches, p.wants)) {
 			err, p.endedEarly = errEnough, true
 		}
-		return p.stored, cmp.Or(p.audit.note(ctx, p.noted), ctx.Err(), err)
+		return p.stored, cmp.Or(p.audit.noteLater(ctx, p.noted), ctx.Err(), err)
 	})
 	for _, b := range p.batches {
 		if err == nil && !p.endedEarly && !p.deferred[b] && b.isLive() {

@@ -28,7 +28,7 @@ func rabbitContests() []contest {
 		rival{name: "stock", drains: stockDrains})
 	if selected.MatchString("RabbitMQ clean/tuned") {
 		best := bestSubscriberCount(clean)
-		contests[0].entrants = append(contests[0].entrants, enterIf(fmt.Sprintf("tuned with %d subscribers", best), tuned(best), clean)...)
+		contests[0].entrants = append(contests[0].entrants, enterIf(fmt.Sprintf("tuned at a subscriber count of %d", best), tuned(best), clean)...)
 	}
 	return slices.Concat(contests, []contest{stragglerContest()}, timingContests(), commandContests())
 }

@@ -45,7 +45,7 @@ func bestSubscriberCount(w workload) (best int) {
 	fastest := 0.0
 	for _, subscribers := range []int{1, 2, 4, 8, 16} {
 		rate := tuned(subscribers)(w.atMost(15_000))
-		if log.Printf("RabbitMQ %s, with %d subscribers: %.0f", w.name, subscribers, rate); rate > fastest {
+		if log.Printf("RabbitMQ %s, at a subscriber count of %d: %.0f", w.name, subscribers, rate); rate > fastest {
 			best, fastest = subscribers, rate
 		}
 	}

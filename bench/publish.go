@@ -8,7 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 )
 
-const publishTime = 600 * time.Millisecond
+const publishTime = 400 * time.Millisecond
 
 type publishLoad struct {
 	name           string

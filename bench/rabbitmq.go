@@ -20,7 +20,7 @@ func rabbitContests() []contest {
 	fresh := venue(onRabbit)
 	tailrace := fresh.tailrace()
 	tailrace.letters = nil // The command's contests stand for these.
-	contests := usualContests(50_000, tailrace,
+	contests := usualContests(40_000, tailrace,
 		rival{"bare", drainsRabbit((*trial).runBare), bareRabbitRate, nil},
 		rival{"tuned", tuned(*workers), func(p publishLoad) float64 {
 			return fresh.publishes(func() message.Publisher { return watermillPublisher(p.callers) })(p)

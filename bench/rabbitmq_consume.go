@@ -25,7 +25,7 @@ func drainsRabbit(run rabbitRun) func(workload) float64 {
 func tuned(subscribers int) func(workload) float64 {
 	return func(w workload) float64 {
 		if w.flaky {
-			w = w.atMost(4000)
+			w = w.atMost(3000)
 		} else if w.poison {
 			w = w.atMost(10_000)
 		}

@@ -16,7 +16,7 @@ import (
 	"github.com/tailrace-go/tailrace/triage"
 )
 
-const letters = 30_000
+const letters = 20_000
 
 func parkBacklog(broker *brokers.Broker, topic string) (n int) {
 	return storeLetters(broker, topic, letters)

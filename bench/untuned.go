@@ -64,7 +64,7 @@ func runUntuned() {
 		vary("1,000 keys", set(&shape.keys, 1000), usual[0], waits.atMost(20_000))
 		vary("tracing on", tracing, usual[0])
 		vary("classic queues", set(classic, true), usual...)
-		runManyRoutes(clean.atMost(20_000))
+		runManyRoutes(clean.atMost(15_000))
 	}
 	if *rabbit3URL != "" {
 		vary("3.10", set(rabbitURL, *rabbit3URL), usual...)

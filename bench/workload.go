@@ -22,7 +22,7 @@ import (
 const (
 	retryWait = time.Second
 	// timeLimit ends the run of a slow entrant, whose rate so far then counts.
-	timeLimit = 3 * time.Second
+	timeLimit = 2 * time.Second
 	// A straggler is the first message of each thousand.
 	stragglerEvery, stragglerTime = 1000, 2 * time.Second
 )
@@ -43,7 +43,7 @@ type workload struct {
 var (
 	clean  = workload{name: "clean", messages: 100_000}
 	waits  = workload{name: "io", messages: 25_000, work: 2 * time.Millisecond}
-	flaky  = workload{name: "flaky", messages: 40_000, work: 2 * time.Millisecond, flaky: true}
+	flaky  = workload{name: "flaky", messages: 32_000, work: 2 * time.Millisecond, flaky: true}
 	poison = workload{name: "poison", messages: 25_000, poison: true}
 
 	workloads = []workload{clean, waits, flaky, poison}

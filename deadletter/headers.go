@@ -37,9 +37,9 @@ func (d Decimal) String() string {
 
 // Get returns the last value of the named header.
 func (h Headers) Get(name string) (value any, found bool) {
-	for i := len(h) - 1; i >= 0; i-- {
-		if h[i].Name == name {
-			return h[i].Value, true
+	for _, header := range slices.Backward(h) {
+		if header.Name == name {
+			return header.Value, true
 		}
 	}
 	return nil, false

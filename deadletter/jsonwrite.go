@@ -201,29 +201,34 @@ func appendHeader(out []byte, h Header) []byte {
 	o.text("name", h.Name)
 	kind, _ := typeName(h.Value)
 	o.string("type", kind)
-	switch out := o.member("value"); value := h.Value.(type) {
-	case nil:
-		o.out = append(out, "null"...)
-	case string:
-		o.out = appendText(out, value)
-	case []byte:
-		o.out = appendNullableText(out, value)
-	case time.Time:
-		o.out = appendInstant(out, value)
-	case Decimal:
-		o.out = fmt.Appendf(out, `{"scale":%d,"value":%d}`, value.Scale, value.Value)
-	case []any:
-		o.out = appendArray(out, value, func(out []byte, item any) []byte { return appendHeader(out, Header{Value: item}) })
-	case Headers:
-		if o.out = append(out, "null"...); value != nil {
-			o.out = appendArray(out, value, appendHeader)
-		}
-	case int, int64, float32, float64: // as text, which other JSON readers do not round
-		o.out = appendString(out, h.Text())
-	default:
-		o.out = fmt.Append(out, value)
-	}
+	o.out = appendValue(o.member("value"), h)
 	return o.close()
+}
+
+func appendValue(out []byte, h Header) []byte {
+	switch value := h.Value.(type) {
+	case nil:
+		return append(out, "null"...)
+	case string:
+		return appendText(out, value)
+	case []byte:
+		return appendNullableText(out, value)
+	case time.Time:
+		return appendInstant(out, value)
+	case Decimal:
+		return fmt.Appendf(out, `{"scale":%d,"value":%d}`, value.Scale, value.Value)
+	case []any:
+		return appendArray(out, value, func(out []byte, item any) []byte { return appendHeader(out, Header{Value: item}) })
+	case Headers:
+		if value == nil {
+			return append(out, "null"...)
+		}
+		return appendArray(out, value, appendHeader)
+	case int, int64, float32, float64: // as text, which other JSON readers do not round
+		return appendString(out, h.Text())
+	default:
+		return fmt.Append(out, value)
+	}
 }
 
 // typeName is empty for a string.

@@ -67,7 +67,7 @@ func (c *Console) plan(r *request) error {
 	}
 	j := &job{desk: d, jobView: jobView{
 		Queue: d.queue, Owner: r.user.Name, Action: action(form.Get("action")), Stage: planning,
-		Filter: filter, Choices: choicesOf(form), Edited: form.Get("payload"),
+		Filter: filter, Choices: choicesOf(form), Edited: form.Get("payload"), Causes: knownCauses(r.Context(), d),
 	}}
 	options, err := j.Choices.options()
 	switch {
@@ -100,6 +100,17 @@ func (c *Console) plan(r *request) error {
 	return r.redirect(link("job", "id", j.ID))
 }
 
+func knownCauses(ctx context.Context, d *desk) map[string]triage.Cause {
+	causes := map[string]triage.Cause{}
+	if snapshot := d.peek(); snapshot != nil {
+		view, _ := snapshot.View(ctx, triage.Filter{}) // Only a filter can be wrong.
+		for _, cause := range view.Causes {
+			causes[cause.ID] = cause
+		}
+	}
+	return causes
+}
+
 func (c *Console) planDiscard(ctx context.Context, j *job) error {
 	selection, err := triage.Select(ctx, c.broker, j.Queue, j.Filter)
 	if err != nil {
@@ -126,16 +137,8 @@ func (c *Console) planReplay(ctx context.Context, j *job, options triage.ReplayO
 	if err != nil {
 		return err
 	}
-	causes := map[string]triage.Cause{}
-	if snapshot := j.desk.peek(); snapshot != nil && len(plan.Canaries) > 0 {
-		if view, err := snapshot.View(ctx, triage.Filter{}); err == nil {
-			for _, cause := range view.Causes {
-				causes[cause.ID] = cause
-			}
-		}
-	}
 	j.update(func() {
-		j.plan, j.Report, j.Causes = plan, plan.Report, causes
+		j.plan, j.Report = plan, plan.Report
 		j.Progress = triage.Progress{Planned: plan.Replayed, Canaries: plan.Canaries}
 	})
 	return nil

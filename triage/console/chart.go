@@ -53,10 +53,10 @@ func newChart(histogram triage.Histogram, asked selector) *chart {
 	}
 	c.Summary = fmt.Sprintf("Failures over time. The most were %s, in the %s from %s UTC.", count(peak.Count), span(c.Step), peak.Since.Format(time.DateTime))
 	layout := tickLayout(c.Step, buckets[n-1].Before.Sub(buckets[0].Since), time.Since(buckets[0].Since))
-	const tenths, ticks = 10, 6
-	every := n / ticks
+	const tenths = 10
+	every := tickSeconds(c.Step, n)
 	for i, bucket := range buckets {
-		if i%every == every/2 {
+		if bucket.Since.Unix()%every == 0 && i > 0 && i < n-1 {
 			c.Ticks = append(c.Ticks, mark{share(i, n), bucket.Since.Format(layout)})
 		}
 		if bucket.Count == 0 {
@@ -96,6 +96,19 @@ func roundUp(n int) int {
 			}
 		}
 	}
+}
+
+// tickSeconds puts a handful of ticks on round times.
+func tickSeconds(step time.Duration, buckets int) int64 {
+	const ticks, minute, hour = 7, 60, 3600
+	width := int64(step / time.Second)
+	least := width * int64((buckets+ticks-1)/ticks)
+	for _, round := range []int64{5, 10, 15, 30, minute, 2 * minute, 5 * minute, 10 * minute, 15 * minute, 30 * minute, hour, 2 * hour, 3 * hour, 6 * hour, 12 * hour, 24 * hour, 48 * hour} {
+		if round >= least && round%width == 0 {
+			return round
+		}
+	}
+	return least
 }
 
 func tickLayout(step, whole, age time.Duration) string {

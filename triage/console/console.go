@@ -110,7 +110,7 @@ func New(broker *brokers.Broker, config Config) (*Console, error) {
 	if err := config.validate(); err != nil {
 		return nil, fmt.Errorf("console: %w", err)
 	}
-	const brief, while, quick, slow = 2 * time.Second, 30 * time.Second, 30 * time.Second, 30 * time.Minute
+	const brief, while, quick, slow = 2 * time.Second, 10 * time.Second, 30 * time.Second, 30 * time.Minute
 	c := &Console{broker: broker, config: config, work: newBackground(), watchers: semaphore.NewWeighted(watching), searching: semaphore.NewWeighted(1)}
 	c.listing.init(c.work, brief, quick)
 	c.readings.init(c.work, brief, slow)

@@ -115,15 +115,21 @@ func (c *Console) watch(ctx context.Context, d *desk) (triage.Reading, error) {
 	return reading, err
 }
 
-// snapshot returns the queue's snapshot, and starts one if there is none.
+// snapshot returns the queue's snapshot, and starts one if there is none. It returns nil while all those that
+// are kept are still being filled: their pages would only start them again.
 func (c *Console) snapshot(d *desk) *triage.Snapshot {
 	c.desks.mu.Lock()
 	defer c.desks.mu.Unlock()
-	c.desks.open = append(slices.DeleteFunc(c.desks.open, func(other *desk) bool { return other == d || other.peek() == nil }), d)
-	if len(c.desks.open) > keptSnapshots {
-		c.desks.open[0].drop()
-		c.desks.open = c.desks.open[1:]
+	c.desks.open = slices.DeleteFunc(c.desks.open, func(other *desk) bool { return other == d || other.peek() == nil })
+	if len(c.desks.open) == keptSnapshots {
+		oldest := slices.IndexFunc(c.desks.open, func(other *desk) bool { s := other.peek(); return s == nil || s.State().Done })
+		if oldest < 0 {
+			return nil
+		}
+		c.desks.open[oldest].drop()
+		c.desks.open = slices.Delete(c.desks.open, oldest, oldest+1)
 	}
+	c.desks.open = append(c.desks.open, d)
 
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"strings"
+
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 type editPage struct {
@@ -24,7 +26,7 @@ func (c *Console) editForm(r *request) (page *editPage, err error) {
 	if page.Text, err = c.editable(original); err != nil {
 		return nil, invalid(err)
 	}
-	if page.Hides = page.Text != string(original); r.PostForm.Has("payload") {
+	if page.Hides = bytes.Contains(original, []byte(triage.Redacted)); r.PostForm.Has("payload") {
 		page.Text = r.PostForm.Get("payload")
 		if err = checkJSON(page.Text, original); err == nil {
 			_, err = c.edited(page.Text, original)
@@ -44,7 +46,7 @@ func (c *Console) edit(r *request) error {
 	return c.render(r, "edit", page)
 }
 
-// editable returns a payload as it goes into the form. It is not indented: a replay sends what stands there.
+// editable returns a payload as it goes into the form. JSON without spaces is indented, which edited undoes.
 func (c *Console) editable(payload []byte) (string, error) {
 	switch breaks := bytes.Count(payload, []byte("\r\n")); {
 	case !isText(payload):
@@ -55,6 +57,9 @@ func (c *Console) editable(payload []byte) (string, error) {
 		return "", errors.New("the payload mixes kinds of line break, which a form would change; edit it with the tailrace command")
 	}
 	text, err := c.config.Redaction.Editable(payload)
+	if err == nil && isCompactJSON(payload) && len(text) <= shownText {
+		return indent(text), nil
+	}
 	return string(text), err
 }
 
@@ -66,7 +71,16 @@ func (c *Console) edited(text string, original []byte) ([]byte, error) {
 	if !bytes.Contains(original, []byte("\r\n")) {
 		text = strings.ReplaceAll(text, "\r\n", "\n")
 	}
+	var compact bytes.Buffer
+	if isCompactJSON(original) && json.Compact(&compact, []byte(text)) == nil {
+		text = compact.String()
+	}
 	return c.config.Redaction.Restore([]byte(text), original)
+}
+
+func isCompactJSON(payload []byte) bool {
+	var compact bytes.Buffer
+	return json.Compact(&compact, payload) == nil && compact.Len() == len(payload)
 }
 
 // checkJSON refuses an edit that would turn a JSON payload into something else.

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"fmt"
 	"html/template"
 	"net/url"
@@ -24,12 +25,13 @@ var helpers = template.FuncMap{
 	"short":   func(limit int, text string) string { return safetext.Line(safetext.Fit(text, limit)) },
 	"count":   count,
 	"many":    many,
-	"ago":     func(t time.Time) string { return humanize.Time(t) },
+	"ago":     ago,
 	"age":     func(t time.Time) string { return span(max(time.Since(t), 0)) },
 	"span":    span,
 	"clock":   func(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05.000 UTC") },
 	"stamp":   stamp,
 	"share":   share,
+	"mishap":  func(reason deadletter.Reason) string { return cmp.Or(mishaps[reason], "No error was recorded") },
 	"terms":   terms,
 	"payload": viewPayload,
 }
@@ -40,6 +42,21 @@ type field struct{ Name, Value string }
 // reasons is the order of legends and of a chart's layers.
 var reasons = []deadletter.Reason{
 	deadletter.Exhausted, deadletter.Permanent, deadletter.Rejected, deadletter.Expired, deadletter.MaxLen, deadletter.DeliveryLimit, deadletter.Unknown,
+}
+
+// mishaps stand in for the error of a letter that the broker parked.
+var mishaps = map[deadletter.Reason]string{
+	deadletter.Rejected:      "A consumer declined it",
+	deadletter.Expired:       "Nobody picked it up in time",
+	deadletter.MaxLen:        "The queue was full",
+	deadletter.DeliveryLimit: "Delivered again and again, and never settled",
+}
+
+func ago(t time.Time) string {
+	if time.Since(t).Abs() < 5*time.Second {
+		return "just now"
+	}
+	return humanize.Time(t)
 }
 
 // link addresses a page, with a query of names and values.

@@ -62,7 +62,7 @@ type jobView struct {
 	Choices choices
 	// Edited is the text of the edit form, in which hidden values are still hidden.
 	Edited string
-	// Causes describes the canaries' causes, as far as the queue's snapshot knew them.
+	// Causes describes the queue's causes by their ids, as far as its snapshot knew them.
 	Causes map[string]triage.Cause
 
 	// Report is the plan of a replay, and then its outcome. Tally is the same for a discard.

@@ -18,9 +18,11 @@ type letterPage struct {
 	Queue string
 	*deadletter.Letter
 	// SeenAt is when the letter was read from the broker.
-	SeenAt   time.Time
-	Cause    string
-	Steps    []triage.Step
+	SeenAt time.Time
+	Cause  string
+	Steps  []triage.Step
+	// Repeats marks the steps whose error is the one before.
+	Repeats  []bool
 	Payload  payloadView
 	Editable bool
 	Place    []field
@@ -84,6 +86,11 @@ func (c *Console) letter(r *request) error {
 		return c.loading(r, "Looking for the letter")
 	}
 	page.Steps, page.Payload = triage.Timeline(page.Letter), viewPayload(page.Message.Payload)
+	page.Repeats = make([]bool, len(page.Steps))
+	last := ""
+	for i, step := range page.Steps {
+		page.Repeats[i], last = step.Error != "" && step.Error == last, cmp.Or(step.Error, last)
+	}
 	page.Cause = c.causeOf(r, page)
 	_, err = c.editable(page.Message.Payload)
 	page.Editable = err == nil

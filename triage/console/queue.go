@@ -17,7 +17,7 @@ import (
 const (
 	pageSize = 50
 	// A queue shows its largest causes, and more of them on request.
-	shownCauses, mostCauses = 6, 200
+	shownCauses, mostCauses = 8, 200
 	// filterTime is how long a page waits for a filter, before it shows the matches so far.
 	filterTime = 150 * time.Millisecond
 )
@@ -87,7 +87,9 @@ func (c *Console) queue(r *request) error {
 	}
 	isNew := d.peek() == nil
 	snapshot := c.snapshot(d)
-	if isNew { // A short queue is then shown whole at once.
+	if snapshot == nil {
+		return c.loading(r, "Waiting until other queues have been read")
+	} else if isNew { // A short queue is then shown whole at once.
 		ctx, cancel := briefly(r)
 		snapshot.Wait(ctx)
 		cancel()
@@ -99,13 +101,13 @@ func (c *Console) queue(r *request) error {
 	if err == nil {
 		page.View, err = snapshot.View(ctx, filter)
 	}
-	cancel() // The depth is not worth waiting for: the page asks again.
+	cancel() // The depth is not worth waiting for.
 	if err != nil {
 		page.Invalid, page.Fresh = explain(err), c.freshnessOf(ctx, asked, snapshot.State())
 		return c.renderPart(r, http.StatusBadRequest, "queue", "layout", page)
 	}
 	page.Exact, page.Fresh = selectorFor(d.queue, filter), c.freshnessOf(ctx, asked, page.State)
-	if page.State.Done {
+	if page.State.Done { // The last listing may be from the time of the scan. The page asks again.
 		page.Fresh.Depth = -1
 	}
 	page.arrange(r.Form.Get("page"))

@@ -55,8 +55,10 @@ func failOrders(t *testing.T, broker *brokers.Broker, n int) *rig.Service {
 func TestFromATraceToAHandledMessage(t *testing.T) {
 	t.Parallel()
 	for name, open := range map[string]func(*testing.T) *brokers.Broker{
-		"SQLite":   openSQLite,
-		"RabbitMQ": func(t *testing.T) *brokers.Broker { return rabbittest.NewHost(t, rabbittest.Require(t), "rabbitmq").Open(t) },
+		"SQLite": openSQLite,
+		"RabbitMQ": func(t *testing.T) *brokers.Broker {
+			return rabbittest.NewHost(t, rabbittest.Require(t), "rabbitmq").Open(t)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

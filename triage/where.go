@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/expr-lang/expr"
 	"github.com/expr-lang/expr/file"
@@ -40,25 +39,21 @@ func compileWhere(condition string) (func(*deadletter.Letter) bool, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("the condition is invalid: %w", err)
 	}
-	// Preparing a value is the costly part, so those that are not mentioned are left out.
-	mentions := func(name string) bool {
-		return strings.Contains(condition, name) || strings.Contains(condition, "$env")
-	}
-	needsPayload, needsBody, needsHeaders := mentions("payload"), mentions("body"), mentions("headers")
+	seen := reachOf(condition)
+	payload, body, headers := seen.field("payload"), seen.field("body"), seen.field("headers")
 	return func(letter *deadletter.Letter) bool {
 		scope := whereScope{
 			Key: string(letter.Message.Key), MessageID: letter.MessageID, BusinessID: letter.BusinessID,
 			Attempts: int(letter.Attempts), Replays: letter.Replays,
 		}
-		if needsPayload {
-			payload, _ := decodeJSON(letter.Message.Payload)
-			scope.Payload = plainValue(payload)
+		if payload != nil {
+			scope.Payload = payload.ofPayload(letter.Message.Payload)
 		}
-		if needsBody {
+		if body != nil {
 			scope.Body = string(letter.Message.Payload)
 		}
-		if needsHeaders {
-			scope.Headers = plainHeaders(letter.FailureHeaders, letter.Message.Headers)
+		if headers != nil {
+			scope.Headers = headers.ofHeaders(letter.FailureHeaders, letter.Message.Headers)
 		}
 		result, err := expr.Run(program, scope)
 		return err == nil && result == true
@@ -78,16 +73,6 @@ func decodeJSON(payload []byte) (value any, valid bool) {
 	return value, true
 }
 
-func plainHeaders(lists ...deadletter.Headers) map[string]any {
-	plain := map[string]any{}
-	for _, headers := range lists {
-		for _, header := range headers {
-			plain[header.Name] = plainValue(header.Value)
-		}
-	}
-	return plain
-}
-
 // plainValue turns a JSON or header value into one that compares with a condition's literals.
 func plainValue(value any) any {
 	switch value := value.(type) {
@@ -102,7 +87,7 @@ func plainValue(value any) any {
 	case []byte:
 		return string(value)
 	case deadletter.Headers:
-		return plainHeaders(value)
+		return (&reach{whole: true}).ofHeaders(value)
 	case map[string]any: // Only freshly decoded JSON has these, so it can change in place.
 		for name, field := range value {
 			value[name] = plainValue(field)

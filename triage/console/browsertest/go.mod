@@ -3,13 +3,13 @@ module github.com/tailrace-go/tailrace/triage/console/browsertest
 go 1.26.0
 
 require (
+	github.com/ThreeDotsLabs/watermill v1.5.3
 	github.com/chromedp/cdproto v0.160.1
 	github.com/chromedp/chromedp v0.24.0
 	github.com/tailrace-go/tailrace v0.0.0
 )
 
 require (
-	github.com/ThreeDotsLabs/watermill v1.5.3 // indirect
 	github.com/ThreeDotsLabs/watermill-amqp/v3 v3.0.2 // indirect
 	github.com/cenkalti/backoff/v3 v3.2.2 // indirect
 	github.com/cenkalti/backoff/v4 v4.3.0 // indirect

@@ -2,7 +2,7 @@ LINTER_VERSION := v2.15.0
 CACHE := $(or $(TAILRACE_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tailrace)
 LINTER := $(CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
 
-.PHONY: help test lint chaos fuzz bench interop dist
+.PHONY: help test browser lint chaos fuzz bench interop dist
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-7s %s\n", $$1, $$2 }' Makefile
@@ -10,9 +10,13 @@ help: ## List the targets
 test: ## Run every test with -race, on real brokers; ARGS go to go test
 	scripts/with-brokers rabbitmq rabbitmq3 kafka nats redis postgres -- go test -race -count=1 -parallel 8 -timeout 15m $(or $(ARGS),./...)
 
+browser: ## Test the console in headless Chromium, from PATH or TAILRACE_CHROMIUM; ARGS='-screenshots DIR' pictures every page
+	scripts/with-brokers rabbitmq -- go test -C triage/console/browsertest -count=1 -timeout 15m . $(ARGS)
+
 lint: $(LINTER) ## Run go vet and golangci-lint on all code
 	go vet ./... && $(LINTER) run
 	cd bench && go vet ./... && $(LINTER) run
+	cd triage/console/browsertest && go vet ./... && $(LINTER) run
 
 chaos: ## Run 100,000 messages and 50 faults on every durable broker; ARGS as in ARGS='-seed 7 -run SQLite'
 	scripts/with-brokers -- go test -count=1 -v -parallel 4 -timeout 60m ./internal/chaos -messages 100000 -faults 50 $(ARGS)

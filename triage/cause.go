@@ -25,6 +25,14 @@ func CauseOf(letter *deadletter.Letter) string {
 	return hex.EncodeToString(sum[:5])
 }
 
+// causeOf keeps hidden values out of the id, against which guesses could be tried.
+func (r Redaction) causeOf(letter *deadletter.Letter) string {
+	if !r.IsZero() {
+		letter = new(r.Apply(letter))
+	}
+	return CauseOf(letter)
+}
+
 // Cause is a group of letters that failed in the same way.
 type Cause struct {
 	// ID is empty for the rest of a reason's letters, in a queue with over 10,000 causes.

@@ -33,7 +33,8 @@ type Filter struct {
 	Where string `json:"where,omitempty"`
 	// Limit ends the selection after so many letters. Zero means all.
 	Limit int `json:"limit,omitempty"`
-	// Redaction hides values from ErrorText and Where, whose matches would otherwise give them away.
+	// Redaction hides values from ErrorText, Where and Causes, whose matches would otherwise give them away.
+	// Causes are then those of the redacted letters, as a [Snapshot] has them.
 	Redaction Redaction `json:"-"`
 }
 
@@ -60,7 +61,7 @@ func (f Filter) Matcher() (func(*deadletter.Letter) bool, error) {
 			(origins == nil || origins[l.Origin.Queue]) &&
 			f.covers(l.LastFailedAt) &&
 			(traces == nil || slices.ContainsFunc(traceIDs(l), func(id string) bool { return traces[id] })) &&
-			(causes == nil || causes[CauseOf(l)]) &&
+			(causes == nil || causes[f.Redaction.causeOf(l)]) &&
 			(errorText == "" && f.Where == "" || matchesText(l))
 	}, nil
 }

@@ -189,7 +189,7 @@ func (p *planner) add(ctx context.Context, letter *deadletter.Letter, parked *de
 	}
 	key := batchKey{Group: group}
 	if p.contents != nil {
-		key.cause = CauseOf(letter)
+		key.cause = p.options.Redaction.causeOf(letter)
 	}
 	index, known := p.indexes[key]
 	if !known && len(p.batches) >= maxCauses {

@@ -16,12 +16,13 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 )
 
-// DefaultSnapshotBytes holds about 200,000 letters with small payloads.
+// DefaultSnapshotBytes holds about 250,000 letters with small payloads.
 const DefaultSnapshotBytes = 256 << 20
 
 // SnapshotOptions configure a snapshot. The zero value is valid.
 type SnapshotOptions struct {
-	// Redaction applies to all that the snapshot returns, and to all that its filters see.
+	// Redaction applies to all that the snapshot returns, and to all that its filters see. Causes' ids
+	// come from the redacted errors, so a filter that names one needs the same Redaction.
 	Redaction Redaction
 	// MaxBytes ends the scan when the copy takes about so much memory. The default is [DefaultSnapshotBytes].
 	MaxBytes int
@@ -79,7 +80,7 @@ func (s *Snapshot) Fill(ctx context.Context, broker *brokers.Broker) error {
 	s.state.TakenAt = time.Now()
 	s.mu.Unlock()
 
-	c := copier{Snapshot: s, diagnosis: Diagnosis{Queue: s.queue, Redaction: s.options.Redaction}, texts: map[string]string{}, block: &block{}}
+	c := copier{Snapshot: s, diagnosis: Diagnosis{Queue: s.queue}, texts: map[string]string{}, block: &block{}}
 	err := browse(ctx, broker, s.queue, Filter{}, c.add)
 	c.block.seal(&c.compressor)
 
@@ -189,7 +190,7 @@ func (c *copier) add(letter *deadletter.Letter, parked *deadletter.Envelope) err
 func (c *copier) newEntry(letter *deadletter.Letter, payload []byte) *entry {
 	const entryBytes, eventBytes = 400, 224
 	shown := c.options.Redaction.Apply(letter)
-	id := CauseOf(letter)
+	id := CauseOf(&shown)
 	e := &entry{
 		Summary: Summary{
 			ID: c.own(shown.ID), MessageID: c.own(shown.MessageID), BusinessID: c.own(shown.BusinessID), TraceID: c.own(shown.TraceID),
@@ -197,7 +198,7 @@ func (c *copier) newEntry(letter *deadletter.Letter, payload []byte) *entry {
 			ErrorType: c.share(shown.Error.Type), Error: c.share(shown.Error.Message),
 			LastFailedAt: shown.LastFailedAt, Attempts: shown.Attempts, Replays: shown.Replays,
 		},
-		causeID: c.share(id), cause: c.diagnosis.causeFor(id, letter),
+		causeID: c.share(id), cause: c.diagnosis.causeFor(id, &shown),
 		key: bytes.Clone(shown.Message.Key), payload: bytes.Clone(payload),
 		headers: c.ownHeaders(shown.Message.Headers), failureHeaders: c.ownHeaders(shown.FailureHeaders),
 	}

@@ -57,7 +57,7 @@ func TestASnapshotAgreesWithTheBroker(t *testing.T) {
 			rig.Equal(t, "letter", letter, redaction.Apply(&all[i]))
 		}
 		for _, filter := range []triage.Filter{
-			{}, {IDs: []string{"m3", all[4].ID}}, {Reasons: []deadletter.Reason{deadletter.Expired}, Limit: 7}, {Causes: []string{triage.CauseOf(&all[1])}},
+			{}, {IDs: []string{"m3", all[4].ID}}, {Reasons: []deadletter.Reason{deadletter.Expired}, Limit: 7}, {Causes: []string{triage.CauseOf(new(redaction.Apply(&all[1])))}},
 			{Origins: []string{"refunds"}, Since: snapshotEpoch.Add(time.Minute), Before: snapshotEpoch.Add(9 * time.Minute)},
 			{ErrorText: "t: NO USER pin12"}, {TraceIDs: []string{fmt.Sprintf("%032x", 8)}}, {Where: `payload.pin == "pin5" || headers.reason_poisoned == "bad"`},
 			{Where: `key == "k3" && attempts > 1 && replays == 3 && headers.n > 20 && business_id != "" && message_id != ""`},
@@ -65,9 +65,12 @@ func TestASnapshotAgreesWithTheBroker(t *testing.T) {
 			filter.Redaction = redaction
 			view, err := snapshot.View(t.Context(), filter)
 			rig.Must(t, err)
-			causes, err := triage.Diagnose(t.Context(), broker, queue, filter, redaction)
-			rig.Must(t, err)
-			rig.Equal(t, fmt.Sprint("the causes of ", filter), view.Causes, causes)
+			diagnosis := triage.Diagnosis{Queue: queue}
+			for letter, err := range triage.Scan(t.Context(), broker, queue, filter) {
+				rig.Must(t, err)
+				diagnosis.Add(new(redaction.Apply(&letter)))
+			}
+			rig.Equal(t, fmt.Sprint("the causes of ", filter), view.Causes, diagnosis.Causes())
 			rig.Equal(t, "examined", view.Examined, n)
 			letters := view.Letters(0, n)
 			rig.Equal(t, "newest first", slices.IsSortedFunc(letters, func(a, b triage.Summary) int { return b.LastFailedAt.Compare(a.LastFailedAt) }), true)

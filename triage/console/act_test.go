@@ -193,6 +193,13 @@ func TestRedactionHolds(t *testing.T) {
 	}
 	rig.Equal(t, "matches of an open field", v.letters("where", "payload.cents == 0").first(`id="matches">([^<]*)`), "3")
 
+	cause := v.open("letter?queue=orders.dlq&id=order-1").first(`href="queue\?cause=(\w+)`)
+	hashed := triage.CauseOf(&rig.Letters(t, broker, "orders.dlq")[0]) // Guesses could be tried against this.
+	v.letters("cause", cause).says("Letters 3").lacks(hashed)
+	_, plan := v.plan("replay", "cause", cause, "canary", "on")
+	plan.says("Replay 3 letters?")
+	v.letters("cause", hashed).says("No letter matches")
+
 	id, plan := v.plan("discard", "id", "order-0")
 	plan.lacks(`id="save"`)
 	v.post("copy", "id", id).is(http.StatusForbidden).lacks(card)

@@ -97,7 +97,7 @@ type Console struct {
 	listing  memo[[]triage.ParkingQueue]
 	readings memo[triage.Reading]
 	letters  memo[*deadletter.Letter]
-	searches memo[triage.Findings]
+	searches memo[findPage]
 	changes  memo[[]triage.Change]
 	findings memo[[]triage.Finding]
 }

@@ -44,9 +44,7 @@ type desks struct {
 
 // deskFor serves only the queues of the overview. Any other name could be a work queue, or an audit trail.
 func (c *Console) deskFor(ctx context.Context, queue string) (*desk, error) {
-	listed := func(queues []triage.ParkingQueue) bool {
-		return slices.ContainsFunc(queues, func(other triage.ParkingQueue) bool { return other.Name == queue })
-	}
+	listed := func(queues []triage.ParkingQueue) bool { return indexOf(queues, queue) >= 0 }
 	if !slices.Contains(c.config.Queues, queue) && !listed(c.listing.peek("")) {
 		if listing := c.list(ctx); listing.err != nil && !listed(listing.value) {
 			return nil, listing.err
@@ -186,5 +184,15 @@ func (c *Console) forget() {
 	c.changes.forget()
 }
 
-// isBusy reports whether the console is scanning the queue, which can then look emptier than it is.
-func (d *desk) isBusy() bool { return len(d.turn) > 0 }
+// beingRead returns the queues that the console is scanning, without changing them.
+func (c *Console) beingRead() (queues []string) {
+	running := c.jobs.running()
+	c.desks.mu.Lock()
+	defer c.desks.mu.Unlock()
+	for queue, d := range c.desks.all {
+		if len(d.turn) > 0 && !slices.ContainsFunc(running, func(j jobView) bool { return j.Queue == queue }) {
+			queues = append(queues, queue)
+		}
+	}
+	return queues
+}

@@ -91,7 +91,7 @@ func (c *Console) letter(r *request) error {
 	for i, step := range page.Steps {
 		page.Repeats[i], last = step.Error != "" && step.Error == last, cmp.Or(step.Error, last)
 	}
-	page.Cause = c.causeOf(r, page)
+	page.Cause = triage.CauseOf(page.Letter)
 	_, err = c.editable(page.Message.Payload)
 	page.Editable = err == nil
 
@@ -108,19 +108,6 @@ func (c *Console) letter(r *request) error {
 		field{"priority", strings.TrimLeft(fmt.Sprint(p.Priority), "0")},
 	)
 	return c.render(r, "letter", page)
-}
-
-// causeOf returns "" if it is unknown: redaction can change the error that a cause's id comes from.
-func (c *Console) causeOf(r *request, page *letterPage) string {
-	if !strings.Contains(page.Error.Message, triage.Redacted) {
-		return triage.CauseOf(page.Letter)
-	}
-	if snapshot := c.desk(page.Queue).peek(); snapshot != nil {
-		if view, err := snapshot.View(r.Context(), triage.Filter{IDs: []string{page.ID}}); err == nil && len(view.Causes) == 1 {
-			return view.Causes[0].ID
-		}
-	}
-	return ""
 }
 
 // Name is what people call the letter.

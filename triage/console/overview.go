@@ -14,23 +14,40 @@ import (
 
 func (c *Console) list(ctx context.Context) answer[[]triage.ParkingQueue] {
 	return c.listing.get(ctx, "", func(ctx context.Context) ([]triage.ParkingQueue, error) {
-		all, err := triage.Queues(ctx, c.broker)
-		if len(c.config.Queues) == 0 {
-			return all, err
-		}
-		var named []triage.ParkingQueue
-		var failure error
-		for _, name := range slices.Compact(slices.Sorted(slices.Values(c.config.Queues))) {
-			if at := slices.IndexFunc(all, func(queue triage.ParkingQueue) bool { return queue.Name == name }); at >= 0 {
-				named = append(named, all[at])
-			} else if depth, err := triage.Depth(ctx, c.broker, name); err == nil { // Not every broker lists its queues.
-				named = append(named, triage.ParkingQueue{Name: name, Depth: depth})
-			} else {
-				failure = cmp.Or(failure, err)
+		// RabbitMQ does not count the letters that a scan holds, so the console's own must not make a queue look clear.
+		last, scanned := c.listing.peek(""), c.beingRead()
+		queues, err := c.queues(ctx)
+		scanned = append(scanned, c.beingRead()...)
+		for i, queue := range queues {
+			if !slices.Contains(scanned, queue.Name) {
+				continue
+			} else if at := indexOf(last, queue.Name); at >= 0 {
+				queues[i].Depth = max(queue.Depth, last[at].Depth)
 			}
 		}
-		return named, failure
+		return queues, err
 	})
+}
+
+func indexOf(queues []triage.ParkingQueue, name string) int {
+	return slices.IndexFunc(queues, func(queue triage.ParkingQueue) bool { return queue.Name == name })
+}
+
+func (c *Console) queues(ctx context.Context) (named []triage.ParkingQueue, failure error) {
+	all, err := triage.Queues(ctx, c.broker)
+	if len(c.config.Queues) == 0 {
+		return all, err
+	}
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(c.config.Queues))) {
+		if at := indexOf(all, name); at >= 0 {
+			named = append(named, all[at])
+		} else if depth, err := triage.Depth(ctx, c.broker, name); err == nil { // Not every broker lists its queues.
+			named = append(named, triage.ParkingQueue{Name: name, Depth: depth})
+		} else {
+			failure = cmp.Or(failure, err)
+		}
+	}
+	return named, failure
 }
 
 type overviewPage struct {

@@ -72,6 +72,24 @@ func TestAnOpenTabHoldsNoLetter(t *testing.T) {
 	})
 }
 
+func TestTheConsolesOwnScanDoesNotMakeAQueueLookEmptier(t *testing.T) {
+	host := rabbittest.NewHost(t, rabbittest.Require(t), "rabbitmq")
+	inner := host.Open(t)
+	parkOrders(t, inner, 10)
+	broker := observe(inner)
+	broker.hold = make(chan struct{})
+	v := visit(t, broker.broker(), console.Config{})
+	v.open("").says("10 parked")
+	host.Dial(t).AwaitDepth("orders.dlq", 0) // The scan for the oldest letter has them all.
+	rig.Publish(t, inner, "orders", "new")
+	var page response
+	rig.Poll(t, "newer figures", func() bool {
+		page = v.get("")
+		return strings.Contains(page.text(), "1 ready")
+	})
+	page.says("10 parked")
+}
+
 func TestThePageFillsInAsTheScanGoes(t *testing.T) {
 	inner := openSQLite(t)
 	parkOrders(t, inner, 2500)

@@ -68,12 +68,9 @@ type freshness struct {
 func (c *Console) freshnessOf(ctx context.Context, asked selector, state triage.SnapshotState) freshness {
 	f := freshness{Asked: asked, SnapshotState: state, Depth: -1, Problem: explain(state.Err), Partial: errors.Is(state.Err, brokers.ErrIncomplete)}
 	listing := c.list(ctx)
-	// While it is scanned, a queue can look emptier than it is.
-	if !state.Done || listing.at.After(state.TakenAt) && !listing.pending {
-		for _, queue := range listing.value {
-			if queue.Name == asked.Get("queue") && (state.Done || queue.Depth > state.Letters) {
-				f.Depth = queue.Depth
-			}
+	if at := indexOf(listing.value, asked.Get("queue")); at >= 0 {
+		if depth := listing.value[at].Depth; state.Done && listing.at.After(state.TakenAt) || !state.Done && depth > state.Letters {
+			f.Depth = depth
 		}
 	}
 	return f
@@ -107,9 +104,6 @@ func (c *Console) queue(r *request) error {
 		return c.renderPart(r, http.StatusBadRequest, "queue", "layout", page)
 	}
 	page.Exact, page.Fresh = selectorFor(d.queue, filter), c.freshnessOf(ctx, asked, page.State)
-	if page.State.Done { // The last listing may be from the time of the scan. The page asks again.
-		page.Fresh.Depth = -1
-	}
 	page.arrange(r.Form.Get("page"))
 	return c.render(r, "queue", page)
 }
@@ -135,7 +129,7 @@ func (p *queuePage) arrange(number string) {
 // freshness serves the line that an open tab keeps up to date. It neither starts a snapshot nor keeps one alive.
 func (c *Console) freshness(r *request) error {
 	asked := selectorOf(r.Form)
-	d, err := c.deskFor(r.Context(), asked.Get("queue"))
+	_, err := c.deskFor(r.Context(), asked.Get("queue"))
 	if err != nil {
 		return err
 	}
@@ -147,11 +141,7 @@ func (c *Console) freshness(r *request) error {
 	if err != nil {
 		return invalid(err)
 	}
-	fresh := c.freshnessOf(r.Context(), asked, state)
-	if d.isBusy() {
-		fresh.Depth = -1
-	}
-	return c.renderPart(r, http.StatusOK, "queue", "freshness", queuePage{Fresh: fresh})
+	return c.renderPart(r, http.StatusOK, "queue", "freshness", queuePage{Fresh: c.freshnessOf(r.Context(), asked, state)})
 }
 
 func (c *Console) refresh(r *request) error {

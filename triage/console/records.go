@@ -30,7 +30,7 @@ func (c *Console) find(r *request) error {
 	}
 	ctx, cancel := briefly(r)
 	defer cancel()
-	found := c.searches.get(ctx, id, func(ctx context.Context) (triage.Findings, error) { return c.search(ctx, id) })
+	found := c.searches.get(ctx, id, func(ctx context.Context) (findPage, error) { return c.search(ctx, id) })
 	switch parked := found.value.Parked; {
 	case found.pending:
 		return c.loading(r, "Searching the parking queues and the audit trail")
@@ -39,24 +39,24 @@ func (c *Console) find(r *request) error {
 	case len(parked) == 1 && len(found.value.Unseen) == 0 && !r.Form.Has("all") && !r.isPoll():
 		return r.redirect(link("letter", "queue", parked[0].Queue, "id", parked[0].Letter.ID))
 	}
-	page := findPage{ID: id, Findings: found.value, More: max(0, len(found.value.Parked)-pageSize), At: found.at}
-	page.Parked, page.Changes = page.Parked[:len(page.Parked)-page.More], newestFirst(page.Changes)
-	return c.render(r, "find", page)
+	return c.render(r, "find", found.value)
 }
 
-func (c *Console) search(ctx context.Context, id string) (triage.Findings, error) {
+func (c *Console) search(ctx context.Context, id string) (findPage, error) {
 	if err := c.searching.Acquire(ctx, 1); err != nil {
-		return triage.Findings{}, err
+		return findPage{}, err
 	}
 	defer c.searching.Release(1)
 	found, err := triage.Find(ctx, c.broker, id, triage.FindOptions{Queues: c.config.Queues, Redaction: c.config.Redaction})
-	for _, parked := range found.Parked[:min(len(found.Parked), pageSize)] {
+	more := max(0, len(found.Parked)-pageSize)
+	found.Parked, found.Changes = slices.Clone(found.Parked[:len(found.Parked)-more]), newestFirst(found.Changes)
+	for _, parked := range found.Parked {
 		c.letters.put(letterKey(parked.Queue, parked.Letter.ID), &parked.Letter)
 	}
 	for i, unseen := range found.Unseen {
 		found.Unseen[i] = safetext.WithoutPasswords(unseen)
 	}
-	return found, err
+	return findPage{id, found, more, time.Now()}, err
 }
 
 func newestFirst(changes []triage.Change) []triage.Change {

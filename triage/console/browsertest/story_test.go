@@ -71,7 +71,7 @@ func TestFromATraceToAHandledMessage(t *testing.T) {
 			b.see(".parked", "121 parked")
 			b.until(`location.search === ""`)
 
-			b.press("/" + traceOf(42) + kb.Enter)
+			b.search(traceOf(42))
 			b.see("h1", "order-000042")
 			rig.Equal(t, "the trace's link", evaluate[string](b, `document.getElementById("open-trace").href`), "https://jaeger.example.com/trace/"+traceOf(42))
 			rig.Equal(t, "the timeline", evaluate[[]string](b, `[...document.querySelectorAll("#timeline p:not(.at)")].map(p => p.textContent.trim().replace(/waited \d.*/, "waited"))`), []string{
@@ -91,7 +91,7 @@ func TestFromATraceToAHandledMessage(t *testing.T) {
 
 			b.click("#back", "")
 			b.see("#freshness", "1 letter, read")
-			b.press("/" + traceOf(42) + kb.Enter)
+			b.search(traceOf(42))
 			b.see("#changes", "replayed 120, left 0")
 		})
 	}
@@ -219,7 +219,7 @@ func TestMarkupStaysText(t *testing.T) {
 	isText("#groups", ".code")
 	b.click("#run", "")
 	b.see("h1", "Replayed 1 letter")
-	b.press("/" + markup + kb.Enter)
+	b.search(markup)
 	b.click("#changes summary", "")
 	isText("#changes b", "#changes .code")
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/brokers/memory"
+	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/demo"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
@@ -140,19 +141,23 @@ func TestTheDemo(t *testing.T) {
 	b.inspect("find")
 }
 
-// stuck is a broker whose scans wait until they are released, and then fail.
+// stuck is a broker whose scans wait until they are released. They then fail, if it has an error.
 type stuck struct {
 	driver.Driver
 	driver.Inspector
 	release chan struct{}
+	err     error
 }
 
-func (s stuck) Scan(ctx context.Context, _ string, _ driver.ScanMode, _ driver.Visitor) error {
+func (s stuck) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
 	select {
 	case <-s.release:
 	case <-ctx.Done():
 	}
-	return errors.New("lost the connection while reading the queue")
+	if s.err != nil {
+		return s.err
+	}
+	return s.Driver.Scan(ctx, queue, mode, visit)
 }
 
 func TestEmptyLoadingAndErrorStates(t *testing.T) {
@@ -182,13 +187,24 @@ func TestEmptyLoadingAndErrorStates(t *testing.T) {
 		b.inspect(name)
 	}
 
-	slow := stuck{inner.Driver(), inner.Driver().(driver.Inspector), make(chan struct{})}
-	base, server := serve(t, brokers.New(slow), console.Config{})
-	b.base = base
+	rig.Park(t, inner, "orders", deadletter.Envelope{ID: "order-1"})
+	slow := stuck{inner.Driver(), inner.Driver().(driver.Inspector), make(chan struct{}), nil}
+	b.base, _ = serve(t, brokers.New(slow), console.Config{})
 	b.open("queue?queue=orders.dlq&token=" + token)
 	b.see("#freshness", "Reading the queue")
 	b.inspect("queue-loading")
-	b.open("find?q=order-1")
+	close(slow.release)
+	b.see("#letters", "order-1") // It has filled in by itself.
+	b.see("#heading", "Replay…")
+	rig.Park(t, inner, "orders", deadletter.Envelope{ID: "order-2"})
+	b.see("#freshness", "The queue now holds 2")
+	b.click("#refresh", "")
+	b.see("#letters", "order-2")
+
+	slow.release, slow.err = make(chan struct{}), errors.New("lost the connection while reading the queue")
+	base, server := serve(t, brokers.New(slow), console.Config{})
+	b.base = base
+	b.open("find?q=order-1&token=" + token)
 	b.see("h1", "Searching")
 	b.inspect("loading")
 	close(slow.release)

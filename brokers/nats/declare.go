@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -18,23 +17,15 @@ func (c *client) Declare(ctx context.Context, sub driver.Subscription) (warnings
 	if err := sub.RefuseLimits("NATS"); err != nil {
 		return nil, err
 	}
-	// A cluster never answers a request that comes while it elects a leader.
-	for patience := 4 * time.Second; ; patience *= 2 {
-		var findings []driver.Finding
-		attempt, cancel := context.WithTimeout(ctx, patience)
-		err = c.do(attempt, func(ctx context.Context, l *link) (err error) {
-			findings, err = l.declare(ctx, sub)
-			return err
-		})
-		cancel()
-		if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-			continue
-		}
-		for _, finding := range findings {
-			warnings = append(warnings, fmt.Sprintf("%s: %s; fix: %s", finding.Subject, finding.Problem, finding.Fix))
-		}
-		return warnings, err
+	var findings []driver.Finding
+	err = c.insist(ctx, func(ctx context.Context, l *link) (err error) {
+		findings, err = l.declare(ctx, sub)
+		return err
+	})
+	for _, finding := range findings {
+		warnings = append(warnings, fmt.Sprintf("%s: %s; fix: %s", finding.Subject, finding.Problem, finding.Fix))
 	}
+	return warnings, err
 }
 
 func (l *link) declare(ctx context.Context, sub driver.Subscription) ([]driver.Finding, error) {

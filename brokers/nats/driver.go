@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 )
@@ -98,6 +99,29 @@ func (l *link) do(ctx context.Context, work func(context.Context) error) error {
 	default:
 		return err
 	}
+}
+
+// insist is do for work that can be repeated.
+func (c *client) insist(ctx context.Context, work func(context.Context, *link) error) error {
+	l, err := c.link(ctx)
+	if err != nil {
+		return err
+	}
+	return l.insist(ctx, func(ctx context.Context) error { return work(ctx, l) })
+}
+
+// insist repeats work that gets no answer. A cluster gives none while it elects a
+// leader, or when it puts a new consumer on a server that has just died.
+func (l *link) insist(ctx context.Context, work func(context.Context) error) error {
+	for _, seconds := range []int{3, 3, 6, 12, 24} {
+		attempt, cancel := context.WithTimeout(ctx, time.Duration(seconds)*time.Second)
+		err := l.do(attempt, work)
+		cancel()
+		if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+			return err
+		}
+	}
+	return errNoAnswer
 }
 
 func (c *client) Close() error {

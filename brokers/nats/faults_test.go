@@ -325,9 +325,7 @@ func TestAClusterOutlastsItsLeader(t *testing.T) {
 		return len(parked) == len(ids)
 	})
 	rig.Poll(t, "a replay", func() bool {
-		ctx, cancel := context.WithTimeout(t.Context(), 25*time.Second)
-		defer cancel()
-		_, err := triage.Replay(ctx, broker, "orders.dlq", triage.ReplayOptions{})
+		_, err := triage.Replay(t.Context(), broker, "orders.dlq", triage.ReplayOptions{})
 		return err == nil
 	})
 	s.Await("every replay", func(r rig.Record) bool { return len(slices.Compact(r.HandledIDs())) == len(ids) })

@@ -11,7 +11,7 @@ import (
 )
 
 func (l *link) ensureJournal(ctx context.Context) (stream jetstream.Stream, err error) {
-	err = l.do(ctx, func(ctx context.Context) error {
+	err = l.insist(ctx, func(ctx context.Context) error {
 		stream, err = l.ensureStream(ctx, journalBlueprint())
 		return err
 	})
@@ -46,12 +46,16 @@ func (c *client) Tail(ctx context.Context, sub driver.Subscription, visit func(r
 	if err != nil {
 		return err
 	}
+	var consumer jetstream.Consumer
+	err = l.insist(ctx, func(ctx context.Context) (err error) {
+		consumer, err = stream.CreateConsumer(ctx, readerBlueprint(journalSubject(sub.Queue), 1))
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	defer l.dropConsumer(consumer.CachedInfo())
 	return l.do(ctx, func(ctx context.Context) error {
-		consumer, err := stream.CreateConsumer(ctx, readerBlueprint(journalSubject(sub.Queue), 1))
-		if err != nil {
-			return err
-		}
-		defer l.dropConsumer(consumer.CachedInfo())
 		records, err := consumer.Messages(jetstream.PullExpiry(readerLifetime/3), jetstream.WithMessagesErrOnMissingHeartbeat(true))
 		if err != nil {
 			return err

@@ -73,7 +73,7 @@ func describeParking(ctx context.Context, name string, p place) (driver.Queue, e
 }
 
 func (c *client) Stats(ctx context.Context, sub driver.Subscription) (stats driver.Stats, err error) {
-	err = c.do(ctx, func(ctx context.Context, l *link) error {
+	err = c.insist(ctx, func(ctx context.Context, l *link) error {
 		found, err := l.findSubscription(ctx, sub.Queue)
 		if err != nil {
 			return err
@@ -97,7 +97,7 @@ func (c *client) Stats(ctx context.Context, sub driver.Subscription) (stats driv
 }
 
 func (c *client) Queue(ctx context.Context, name string) (queue driver.Queue, err error) {
-	err = c.do(ctx, func(ctx context.Context, l *link) error {
+	err = c.insist(ctx, func(ctx context.Context, l *link) error {
 		sub, subErr := l.findSubscription(ctx, name)
 		if subErr != nil && !errors.Is(subErr, driver.ErrQueueNotFound) {
 			return subErr
@@ -193,7 +193,7 @@ func (c *client) Queues(ctx context.Context) (all []driver.Queue, err error) {
 }
 
 func (c *client) SetPaused(ctx context.Context, queue string, paused bool) error {
-	return c.do(ctx, func(ctx context.Context, l *link) error {
+	return c.insist(ctx, func(ctx context.Context, l *link) error {
 		sub, err := l.findSubscription(ctx, queue)
 		if err != nil {
 			return err
@@ -203,7 +203,7 @@ func (c *client) SetPaused(ctx context.Context, queue string, paused bool) error
 }
 
 func (c *client) Paused(ctx context.Context, queue string) (paused bool, err error) {
-	err = c.do(ctx, func(ctx context.Context, l *link) error {
+	err = c.insist(ctx, func(ctx context.Context, l *link) error {
 		sub, err := l.findSubscription(ctx, queue)
 		if errors.Is(err, driver.ErrQueueNotFound) {
 			return nil

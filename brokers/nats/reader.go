@@ -45,7 +45,7 @@ func readerBlueprint(subject string, first uint64) jetstream.ConsumerConfig {
 
 func (l *link) read(ctx context.Context, from place, first uint64) (*reader, error) {
 	r := &reader{link: l, arrivals: make(chan *nats.Msg, pageMessages+1)}
-	return r, l.do(ctx, func(ctx context.Context) error {
+	return r, l.insist(ctx, func(ctx context.Context) error {
 		consumer, err := from.stream.CreateConsumer(ctx, readerBlueprint(from.subject, first))
 		if err != nil {
 			return err

@@ -47,7 +47,7 @@ func (c *client) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 		s.from, err = l.findLetters(ctx, queue)
 		return err
 	}
-	if err := c.do(ctx, find); err != nil {
+	if err := c.insist(ctx, find); err != nil {
 		return err
 	}
 	if mode == driver.Take {
@@ -100,7 +100,7 @@ func (s *scan) incomplete(ctx context.Context, err error) error {
 
 // peek returns the first letter from a sequence number on, or one that is past the last.
 func (s *scan) peek(ctx context.Context, from uint64) (letter stored, err error) {
-	err = s.link.do(ctx, func(ctx context.Context) error {
+	err = s.link.insist(ctx, func(ctx context.Context) error {
 		raw, err := s.from.stream.GetMsg(ctx, from, jetstream.WithGetMsgSubject(s.from.subject))
 		if errors.Is(err, jetstream.ErrMsgNotFound) {
 			letter.sequence = s.last + 1
@@ -175,7 +175,7 @@ func (s *scan) offer(ctx context.Context, page []stored) error {
 	// The copies are stored, so an interruption, or a new connection, must not leave their letters.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalTimeout)
 	defer cancel()
-	if removeErr := s.client.do(ctx, func(ctx context.Context, l *link) error { return s.remove(ctx, l, page[:len(letters)], indexes) }); removeErr != nil {
+	if removeErr := s.client.insist(ctx, func(ctx context.Context, l *link) error { return s.remove(ctx, l, page[:len(letters)], indexes) }); removeErr != nil {
 		return errors.Join(err, fmt.Errorf("cannot remove letters: %w", removeErr))
 	}
 	return err

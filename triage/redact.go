@@ -2,7 +2,6 @@ package triage
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"slices"
 	"strings"
@@ -27,7 +26,7 @@ type Redaction struct {
 // IsZero reports whether it hides nothing.
 func (r Redaction) IsZero() bool { return len(r.Headers)+len(r.Fields) == 0 }
 
-// Apply returns the letter with the chosen values hidden, also where its errors, key or business id quote them.
+// Apply returns the letter with the chosen values hidden, also where its errors, key, properties or business id quote them.
 func (r Redaction) Apply(letter *deadletter.Letter) deadletter.Letter {
 	hidden := *letter
 	if r.IsZero() {
@@ -42,6 +41,10 @@ func (r Redaction) Apply(letter *deadletter.Letter) deadletter.Letter {
 	}
 	hidden.Error.Message, hidden.Error.Stack = scrub(letter.Error.Message), scrub(letter.Error.Stack)
 	hidden.BusinessID = scrub(letter.BusinessID)
+	hidden.Origin.RoutingKeys = slices.Clone(letter.Origin.RoutingKeys)
+	for i, key := range hidden.Origin.RoutingKeys {
+		hidden.Origin.RoutingKeys[i] = scrub(key)
+	}
 	hidden.History = slices.Clone(letter.History)
 	for i := range hidden.History {
 		hidden.History[i].Error = scrub(hidden.History[i].Error)
@@ -192,36 +195,6 @@ func (r *redactor) note(secret any) {
 	case map[string]any:
 		for _, field := range secret {
 			r.note(field)
-		}
-	}
-}
-
-// scrubber returns what hides the noted values in other texts, or nil if there are none.
-func (r *redactor) scrubber() func(string) string {
-	const shortest = 3 // Anything shorter matches by chance.
-	secrets := slices.DeleteFunc(r.secrets, func(secret string) bool { return len(secret) < shortest })
-	if len(secrets) == 0 {
-		return nil
-	}
-	slices.SortFunc(secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
-	pairs := make([]string, 0, 2*len(secrets))
-	for _, secret := range secrets {
-		pairs = append(pairs, secret, Redacted)
-	}
-	return strings.NewReplacer(pairs...).Replace
-}
-
-func scrubMessage(message *deadletter.Envelope, scrub func(string) string) {
-	if len(message.Key) > 0 {
-		message.Key = []byte(scrub(string(message.Key)))
-	}
-	scrubHeaders(message.Headers, scrub)
-}
-
-func scrubHeaders(headers deadletter.Headers, scrub func(string) string) {
-	for i, header := range headers {
-		if text := header.Text(); text != Redacted && scrub(text) != text {
-			headers[i].Value = scrub(text)
 		}
 	}
 }

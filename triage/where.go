@@ -62,15 +62,15 @@ func compileWhere(condition string) (func(*deadletter.Letter) bool, error) {
 
 var byteOrderMark = []byte("\uFEFF")
 
-// decodeJSON keeps numbers as they are written, since a float would round long ids.
-func decodeJSON(payload []byte) (value any, valid bool) {
+// decodeJSON returns nil for anything else. It keeps numbers as they are written, since a float would round long ids.
+func decodeJSON(payload []byte) (value any) {
 	payload = bytes.TrimPrefix(payload, byteOrderMark) // as .NET writes
 	decoder := json.NewDecoder(bytes.NewReader(payload))
 	decoder.UseNumber()
 	if decoder.Decode(&value) != nil || len(bytes.TrimSpace(payload[decoder.InputOffset():])) > 0 {
-		return nil, false
+		return nil
 	}
-	return value, true
+	return value
 }
 
 // plainValue turns a JSON or header value into one that compares with a condition's literals.

@@ -88,8 +88,7 @@ func (r *reach) ofPayload(payload []byte) any {
 	const shallow = 10_000
 	text := bytes.TrimPrefix(payload, byteOrderMark)
 	if r.whole || !utf8.Valid(text) {
-		value, _ := decodeJSON(payload)
-		return plainValue(value)
+		return plainValue(decodeJSON(payload))
 	}
 	if len(text) <= shallow && !gjson.ValidBytes(text) || len(text) > shallow && !json.Valid(text) {
 		return nil
@@ -104,8 +103,7 @@ func (r *reach) ofJSON(value gjson.Result) any {
 	case value.Type != gjson.JSON && !strings.Contains(value.Raw, `\`):
 		return value.Value()
 	case r.whole || !value.IsObject():
-		decoded, _ := decodeJSON([]byte(value.Raw))
-		return plainValue(decoded)
+		return plainValue(decodeJSON([]byte(value.Raw)))
 	}
 	object := map[string]any{}
 	value.ForEach(func(name, field gjson.Result) bool {

@@ -56,7 +56,7 @@ func (a *app) demo(ctx context.Context, flags consoleFlags) error {
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(folder) //nolint:errcheck // It is temporary.
+	defer os.RemoveAll(folder)
 	url := "sqlite:" + filepath.Join(folder, "shop.db")
 	if a.broker, err = brokers.Open(ctx, url); err != nil {
 		return err

@@ -12,8 +12,8 @@ import (
 	"unicode/utf8"
 )
 
-// cutMarker ends text that was shortened.
-const cutMarker = "…[cut]"
+// CutMarker ends text that was shortened.
+const CutMarker = "…[cut]"
 
 // Fit returns s as valid UTF-8 without NUL, in at most limit bytes.
 // U+FFFD marks what was cleaned, and a suffix marks a cut.
@@ -26,14 +26,14 @@ func Fit(s string, limit int) string {
 	if !cut && len(s) <= limit {
 		return s
 	}
-	end := min(len(s), limit-len(cutMarker))
+	end := min(len(s), limit-len(CutMarker))
 	if end < 0 {
 		return ""
 	}
 	for end < len(s) && !utf8.RuneStart(s[end]) {
 		end--
 	}
-	return s[:end] + cutMarker
+	return s[:end] + CutMarker
 }
 
 // Line escapes everything in s that a terminal would act on, line breaks included.

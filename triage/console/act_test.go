@@ -12,6 +12,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/everybroker"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
 	"github.com/tailrace-go/tailrace/router"
@@ -37,6 +38,27 @@ func TestReplayTakesWhatWasPlanned(t *testing.T) {
 	rig.Equal(t, "handled", service.AwaitHandled(6).HandledIDs(), []string{"order-0", "order-1", "order-2", "order-4", "order-5", "order-6"})
 	v.open("find?q=order-2").says("What operators did", "replayed 6, left 2")
 	v.open("letter?queue=orders.dlq&id=order-2").is(http.StatusNotFound).says("no longer parked")
+}
+
+func TestOnEveryBroker(t *testing.T) {
+	everybroker.Run(t, func(t *testing.T, url string) {
+		broker := everybroker.Open(t, url)
+		parkOrders(t, broker, 8)
+		service := rig.Start(t, broker, orders, rig.Succeed)
+		v := visit(t, broker, console.Config{})
+		rig.Poll(t, "the overview", func() bool { return strings.Contains(v.get("").text(), "8 parked oldest") })
+		v.letters().says("8 letters, read")
+		v.open("find?q=order-3").says("unknown customer 3")
+		id, _ := v.plan("replay")
+		v.run(id).says("Replayed 6 letters")
+		service.AwaitHandled(6)
+		id, _ = v.plan("discard", "id", "order-3")
+		v.post("copy", "id", id).is(http.StatusOK)
+		v.run(id).says("Discarded 1 letter")
+		v.letters().says("1 letter, read", "order-7")
+		v.open("audit").says("replayed 6, left 2", "removed 1 of 1")
+		v.open("doctor").is(http.StatusOK)
+	})
 }
 
 func TestBadPlans(t *testing.T) {
@@ -219,4 +241,20 @@ func TestRedactionHolds(t *testing.T) {
 	v.post("refresh", "queue", "orders.dlq")
 	lookEverywhere()
 	v.open("audit").says("The payload before the edit", `"number": "[redacted]"`)
+}
+
+func TestRedactionFindsAValueThatIsEscapedOrCut(t *testing.T) {
+	const secret = `sesame<&>"é\` + "\a" + `-and-so-on-for-quite-a-while`
+	broker := ordersInMemory(t, 0)
+	for n, failure := range []string{"refused " + secret, fmt.Sprintf("refused %q", secret), strings.Repeat("x ", 85) + secret} {
+		rig.Park(t, broker, "orders", order(n, func(l *deadletter.Letter) {
+			l.Message.Headers, l.Error.Message = deadletter.Headers{{Name: "key", Value: secret}}, failure
+			l.Message.Properties.CorrelationID = secret
+		}))
+	}
+	v := visit(t, broker, console.Config{Redaction: triage.Redaction{Headers: []string{"key"}}})
+	for _, page := range append(everyPage, "letter?queue=orders.dlq&id=order-0", "letter?queue=orders.dlq&id=order-2") {
+		v.open(page).is(http.StatusOK).lacks("sesame")
+	}
+	v.open("find?" + query("q", secret)).says("No letter or change")
 }

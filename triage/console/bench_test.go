@@ -3,7 +3,9 @@
 package console_test
 
 import (
+	"bytes"
 	"fmt"
+	"net/http"
 	"runtime"
 	"strconv"
 	"strings"
@@ -62,7 +64,8 @@ func BenchmarkDeepQueue(b *testing.B) {
 		{"where payload", "where=payload.cents>50%d"},
 	} {
 		timed(click.name, func(_ *testing.B, v *visitor, n int) {
-			for page := queue + fmt.Sprintf(click.query, n+1); stillWorking.Match(v.get(page).is(200).Body.Bytes()); {
+			for working := true; working; {
+				working = bytes.Contains(v.get(queue+fmt.Sprintf(click.query, n+1)).is(http.StatusOK).Body.Bytes(), []byte(`id="results" hx-get`))
 			}
 		})
 	}

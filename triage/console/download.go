@@ -24,7 +24,7 @@ func (c *Console) download(r *request, d *desk, write func(context.Context, io.W
 	if err != nil {
 		return fmt.Errorf("cannot prepare the download: %w", err)
 	}
-	defer os.Remove(file.Name()) //nolint:errcheck // The response is over.
+	defer os.Remove(file.Name())
 	defer file.Close()
 
 	written := make(chan error, 1)

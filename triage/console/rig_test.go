@@ -150,7 +150,7 @@ func (v *visitor) post(page string, form ...string) response {
 
 func query(pairs ...string) string {
 	values := url.Values{}
-	for i := 0; i < len(pairs); i += 2 {
+	for i := 0; i+1 < len(pairs); i += 2 {
 		values.Add(pairs[i], pairs[i+1])
 	}
 	return values.Encode()

@@ -2,7 +2,8 @@
 // Watermill publisher and subscriber.
 //
 // Import an adapter, such as brokers/rabbitmq, or brokers/all, for its URL
-// schemes. Package driver has the contract that adapters fulfil.
+// schemes. Each also has a constructor for settings that a URL cannot hold, or for
+// the caller's own client. Package driver has the contract that adapters fulfil.
 package brokers
 
 import (
@@ -37,8 +38,10 @@ type (
 var (
 	// ErrNoSubscription means that the broker would have dropped a published message.
 	ErrNoSubscription = driver.ErrNoSubscription
-	ErrQueueNotFound  = driver.ErrQueueNotFound
-	ErrClosed         = driver.ErrClosed
+	// ErrQueueNotFound means that a queue that was named does not exist.
+	ErrQueueNotFound = driver.ErrQueueNotFound
+	// ErrClosed means that [Broker.Close] has been called.
+	ErrClosed = driver.ErrClosed
 	// ErrIncomplete means that a scan read what it could, but may have missed some letters.
 	ErrIncomplete = driver.ErrIncomplete
 )

@@ -4,6 +4,10 @@
 // headers, RabbitMQ's x-death and the dialects of other frameworks, to which
 // [Register] adds. It never fails: what has no evidence is left at its zero
 // value, which means unknown.
+//
+// A service needs little more than [Letter] and [Envelope]. [Resume], [Letter.Encode]
+// and [Letter.Replayed] are the steps of a retry, a parking and a replay, for
+// tools that write the header format themselves; docs/letters.md describes it.
 package deadletter
 
 import (

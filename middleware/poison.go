@@ -26,8 +26,8 @@ type PoisonConfig struct {
 	// Publisher is required. It parks messages that came from a stock subscriber;
 	// one from a Tailrace broker goes to its own subscription's parking queue.
 	Publisher message.Publisher
-	// Topic is where Publisher parks them. The default is <queue>.dlq.
-	Topic string
+	// DeadLetterTopic is where Publisher parks them. The default is <queue>.dlq.
+	DeadLetterTopic string
 	// Queue is as in [Config].
 	Queue  func(topic string) string
 	OnPark Hook
@@ -96,10 +96,10 @@ func (p *parker) store(ctx context.Context, j *journey) error {
 	if j.delivery != nil {
 		return j.delivery.Park(ctx, &j.letter)
 	}
-	if p.Topic == "" && j.letter.Origin.Queue == "" {
+	if p.DeadLetterTopic == "" && j.letter.Origin.Queue == "" {
 		return errors.New("it has no subscribed topic, and no topic for parking is configured")
 	}
-	topic := cmp.Or(p.Topic, j.letter.Origin.Queue+".dlq")
+	topic := cmp.Or(p.DeadLetterTopic, j.letter.Origin.Queue+".dlq")
 	hold := intake.Hold{Log: p.Logger, Complaint: intake.CannotPark, Letter: &j.letter}
 
 	if broker, ok := p.Publisher.(*brokers.Broker); ok {

@@ -51,7 +51,7 @@ func Stack(config Config) (message.HandlerMiddleware, error) {
 		return nil, fmt.Errorf("Timeout is %v; it must not be negative", config.Timeout)
 	}
 	poison, err := Poison(PoisonConfig{
-		Publisher: config.Publisher, Topic: config.DeadLetterTopic, Queue: config.Queue, OnPark: config.OnPark, Logger: config.Logger,
+		Publisher: config.Publisher, DeadLetterTopic: config.DeadLetterTopic, Queue: config.Queue, OnPark: config.OnPark, Logger: config.Logger,
 	})
 	if err != nil {
 		return nil, err

@@ -186,7 +186,7 @@ func TestFailuresThatEndInParking(t *testing.T) {
 
 func TestPoisonAloneParksAfterAStockTimeout(t *testing.T) {
 	parking := &sink{}
-	poison, err := middleware.Poison(middleware.PoisonConfig{Publisher: parking, Topic: "dlq", Logger: rig.NoLog})
+	poison, err := middleware.Poison(middleware.PoisonConfig{Publisher: parking, DeadLetterTopic: "dlq", Logger: rig.NoLog})
 	rig.Must(t, err)
 	// Watermill's Timeout leaves a cancelled context on the message, which is no shutdown.
 	_, err = poison(stock.Timeout(time.Hour)(middleware.Recover(consumer(func(*message.Message) error { panic("boom") }))))(message.NewMessage("m", nil))

@@ -72,7 +72,7 @@ func (r *replay) openLanes(ctx context.Context) {
 
 func (r *replay) hasJournal(ctx context.Context, queue *driver.Queue) bool {
 	_, hasJournals := r.broker.Driver().(driver.Journal)
-	if mixed, ok := r.broker.Driver().(driver.Mixed); ok {
+	if mixed, ok := r.broker.Driver().(driver.SubscriptionChecker); ok {
 		return hasJournals && mixed.IsSubscription(ctx, queue.Name)
 	}
 	return hasJournals && (!queue.Parking || queue.ParksIn != "")

@@ -2,7 +2,9 @@
 // Services do not import it; they use package brokers.
 //
 // A driver translates and transports. Windows, reconnection, retries, parking
-// and replay exist once, above it. Package brokertest checks a driver.
+// and replay exist once, above it. [Driver] and [Stream] are required; the other
+// interfaces are optional, and are found by type assertion. Package brokertest
+// checks a driver, and docs/adapters.md says how to write one.
 package driver
 
 import (
@@ -171,9 +173,9 @@ type Journal interface {
 	Tail(ctx context.Context, sub Subscription, visit func(record []byte)) error
 }
 
-// Undelayed is a Driver that cannot send to one subscription, or after a delay.
+// InPlaceRetrier is a Driver that cannot send to one subscription, or after a delay.
 // Its messages wait for their retries in place.
-type Undelayed interface {
+type InPlaceRetrier interface {
 	RetriesInPlace()
 }
 

@@ -33,8 +33,9 @@ type Queue struct {
 	ParksIn string
 }
 
-// Mixed is a Driver that can also send to work queues which are not subscriptions, and so must not be given a journal.
-type Mixed interface {
+// SubscriptionChecker is a Driver that can also send to work queues which are not
+// subscriptions, and so must not be given a journal.
+type SubscriptionChecker interface {
 	// IsSubscription is false if it cannot tell.
 	IsSubscription(ctx context.Context, queue string) bool
 }

@@ -36,8 +36,9 @@ func init() {
 type Config struct {
 	// Seeds are the host:port of some of the cluster's brokers.
 	Seeds []string
-	TLS   *tls.Config
-	SASL  sasl.Mechanism
+	// TLS and SASL are off if nil.
+	TLS  *tls.Config
+	SASL sasl.Mechanism
 	// Partitioner must be that of a topic's other producers, for a key to stay on one partition.
 	Partitioner Partitioner
 	// Start is where a group begins on a partition for which it has no offset.
@@ -56,8 +57,8 @@ type Partitioner string
 
 // The partitioners.
 const (
-	Java   Partitioner = "java"   // murmur2: Kafka's own clients, and the default
-	Sarama Partitioner = "sarama" // FNV-1a: Sarama, and so watermill-kafka
+	PartitionerJava   Partitioner = "java"   // murmur2: Kafka's own clients, and the default
+	PartitionerSarama Partitioner = "sarama" // FNV-1a: Sarama, and so watermill-kafka
 )
 
 const connectTimeout = 6 * time.Second
@@ -73,7 +74,7 @@ func Open(ctx context.Context, config Config) (*brokers.Broker, error) {
 		return nil, fmt.Errorf("kafka: Partitions is %d; it must be positive", config.Partitions)
 	case config.SessionTimeout < time.Second:
 		return nil, fmt.Errorf("kafka: SessionTimeout is %v; it must be at least 1s", config.SessionTimeout)
-	case config.Partitioner != "" && config.Partitioner != Java && config.Partitioner != Sarama:
+	case config.Partitioner != "" && config.Partitioner != PartitionerJava && config.Partitioner != PartitionerSarama:
 		return nil, fmt.Errorf("kafka: the partitioner is %q; it must be java or sarama", config.Partitioner)
 	}
 	k, err := newDriver(config)
@@ -92,7 +93,7 @@ func Open(ctx context.Context, config Config) (*brokers.Broker, error) {
 func (c *Config) name() string { return "kafka://" + strings.Join(c.Seeds, ",") }
 
 func (c *Config) partitioner() kgo.Partitioner {
-	if c.Partitioner != Sarama {
+	if c.Partitioner != PartitionerSarama {
 		return kgo.StickyKeyPartitioner(nil)
 	}
 	return kgo.StickyKeyPartitioner(kgo.SaramaCompatHasher(func(key []byte) uint32 {

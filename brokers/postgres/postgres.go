@@ -1,9 +1,10 @@
-// Package postgres keeps queues in PostgreSQL tables, through pgx. Its URLs are
-// pgx's: postgres://user:password@host/database?sslmode=verify-full.
+// Package postgres is the adapter for PostgreSQL, opened with a postgres:// or
+// postgresql:// URL, which takes pgx's options. It keeps queues in tables.
 //
 // The first subscription creates the tables, in the first schema of the search
 // path. With [InTx] or [InSQLTx] a message is published together with the
-// caller's own changes, or not at all.
+// caller's own changes, or not at all. docs/postgres.md has the schema, the
+// permissions that it needs, and the limits.
 package postgres
 
 import (
@@ -30,7 +31,7 @@ func init() {
 	brokers.Register("postgresql", Open)
 }
 
-// Open connects to the database at a URL.
+// Open connects to the database at a URL. ctx covers only connecting.
 func Open(ctx context.Context, url string) (*brokers.Broker, error) {
 	config, err := parseURL(url)
 	if err != nil {
@@ -89,17 +90,14 @@ func parseURL(text string) (*pgxpool.Config, error) {
 	return config, err
 }
 
-// TxPublisher is a Watermill publisher that also has [brokers.Broker.Send].
-type TxPublisher = sqlqueue.TxPublisher
-
 // InTx returns a publisher whose messages are delivered if tx commits, and
 // otherwise never. tx must be on the broker's database, with its search path.
 // After [brokers.ErrNoSubscription] the transaction is still usable.
-func InTx(broker *brokers.Broker, tx pgx.Tx) *TxPublisher {
+func InTx(broker *brokers.Broker, tx pgx.Tx) brokers.TxPublisher {
 	return sqlqueue.InTx(broker, "postgres", batcher{tx})
 }
 
 // InSQLTx is [InTx] for database/sql, with the driver github.com/jackc/pgx/v5/stdlib.
-func InSQLTx(broker *brokers.Broker, tx *sql.Tx) *TxPublisher {
+func InSQLTx(broker *brokers.Broker, tx *sql.Tx) brokers.TxPublisher {
 	return sqlqueue.InTx(broker, "postgres", sqlqueue.Tx{Tx: tx})
 }

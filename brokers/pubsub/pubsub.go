@@ -52,7 +52,7 @@ type transport struct {
 	initialized sync.Map
 }
 
-var _ driver.Undelayed = (*transport)(nil)
+var _ driver.InPlaceRetrier = (*transport)(nil)
 
 func (*transport) RetriesInPlace() {}
 

@@ -126,7 +126,7 @@ func (r *rabbit) depthOf(ctx context.Context, queue string) (int, error) {
 	}, nil)
 }
 
-var _ driver.Mixed = (*rabbit)(nil)
+var _ driver.SubscriptionChecker = (*rabbit)(nil)
 
 func (r *rabbit) IsSubscription(ctx context.Context, queue string) bool {
 	hasHub, _ := administer(ctx, r.consuming, func(a *admin) (bool, error) { return a.hasExchange(hub(queue)) })

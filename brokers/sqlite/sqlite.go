@@ -1,10 +1,11 @@
-// Package sqlite is the embedded broker: a SQLite file, in pure Go, opened with
-// the URL sqlite:PATH.
+// Package sqlite is the adapter for an embedded broker in a SQLite file, opened
+// with the URL sqlite:PATH. It is pure Go.
 //
 // Every commit is flushed to disk. Processes on one machine can share the file,
 // so the tailrace command works while the service runs; a network file system
 // cannot hold it. What a killed process held is delivered again within twelve
 // seconds. The file is created by the first subscription, not by Open.
+// docs/embedded.md has the schema and the limits.
 package sqlite
 
 import (
@@ -91,12 +92,9 @@ func open(
 	return brokers.New(d), nil
 }
 
-// TxPublisher is a Watermill publisher that also has [brokers.Broker.Send].
-type TxPublisher = sqlqueue.TxPublisher
-
 // InTx returns a publisher whose messages are delivered if tx commits, and
 // otherwise never. tx must be on the broker's file. The broker cannot write
 // until tx ends, so do not wait for the broker's own Publish meanwhile.
-func InTx(broker *brokers.Broker, tx *sql.Tx) *TxPublisher {
+func InTx(broker *brokers.Broker, tx *sql.Tx) brokers.TxPublisher {
 	return sqlqueue.InTx(broker, "sqlite", sqlqueue.Tx{Tx: tx})
 }

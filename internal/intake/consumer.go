@@ -152,7 +152,7 @@ func (c *Consumer) Next(ctx context.Context) (*Delivery, error) {
 	}
 	c.unsettled.Add(1)
 	c.telemetry.Consumed(ctx)
-	_, inPlace := c.driver.(driver.Undelayed)
+	_, inPlace := c.driver.(driver.InPlaceRetrier)
 	return &Delivery{Delivery: received, consumer: c, stream: c.stream, inPlace: inPlace}, nil
 }
 

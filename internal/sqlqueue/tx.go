@@ -13,19 +13,19 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 )
 
-// txKey carries a caller's transaction from a TxPublisher, through its broker, to Send.
+// txKey carries a caller's transaction from a txPublisher, through its broker, to Send.
 type txKey struct{}
 
-// TxPublisher publishes inside a transaction. Its messages are delivered if that commits.
-type TxPublisher struct {
+// txPublisher publishes inside a transaction. Its messages are delivered if that commits.
+type txPublisher struct {
 	broker *brokers.Broker
 	tx     Runner
 	err    error
 }
 
 // InTx returns a publisher for a transaction on a broker's database, whose name must have the given scheme.
-func InTx(broker *brokers.Broker, scheme string, tx Runner) *TxPublisher {
-	p := &TxPublisher{broker: broker, tx: tx}
+func InTx(broker *brokers.Broker, scheme string, tx Runner) brokers.TxPublisher {
+	p := &txPublisher{broker: broker, tx: tx}
 	if d, ok := broker.Driver().(*Driver); !ok || d.scheme() != scheme {
 		p.err = fmt.Errorf("%s cannot publish in a %s transaction: %w", broker, scheme, errors.ErrUnsupported)
 	}
@@ -33,7 +33,7 @@ func InTx(broker *brokers.Broker, scheme string, tx Runner) *TxPublisher {
 }
 
 // Publish is [brokers.Broker.Publish], inside the transaction.
-func (p *TxPublisher) Publish(topic string, messages ...*message.Message) error {
+func (p *txPublisher) Publish(topic string, messages ...*message.Message) error {
 	if p.err != nil {
 		return p.err
 	}
@@ -46,7 +46,7 @@ func (p *TxPublisher) Publish(topic string, messages ...*message.Message) error 
 }
 
 // Send is [brokers.Broker.Send], inside the transaction.
-func (p *TxPublisher) Send(ctx context.Context, topic string, messages ...deadletter.Envelope) error {
+func (p *txPublisher) Send(ctx context.Context, topic string, messages ...deadletter.Envelope) error {
 	if p.err != nil {
 		return p.err
 	}
@@ -54,7 +54,7 @@ func (p *TxPublisher) Send(ctx context.Context, topic string, messages ...deadle
 }
 
 // Close does nothing: the transaction and the broker stay the caller's.
-func (*TxPublisher) Close() error { return nil }
+func (*txPublisher) Close() error { return nil }
 
 func (d *Driver) sendIn(ctx context.Context, tx Runner, to address, bodies []Body) (*insert, error) {
 	db := newSession(ctx, d.dialect, tx)

@@ -27,7 +27,7 @@ import (
 type Database struct {
 	URL  string
 	DB   *sql.DB
-	InTx func(*brokers.Broker, *sql.Tx) *sqlqueue.TxPublisher
+	InTx func(*brokers.Broker, *sql.Tx) brokers.TxPublisher
 }
 
 // Open returns a broker on a URL until the test ends.

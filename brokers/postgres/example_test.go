@@ -2,6 +2,7 @@ package postgres_test
 
 import (
 	"context"
+	"fmt"
 	"log"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -33,4 +34,19 @@ func ExampleInTx() {
 	if err != nil {
 		log.Panic(err)
 	}
+}
+
+func ExampleOpen() {
+	broker, err := postgres.Open(context.Background(), "postgres://app:secret@db.example.com/shop?sslmode=verify-full")
+	if err != nil {
+		log.Panic(err)
+	}
+	defer broker.Close()
+}
+
+// A URL is checked before anything connects, and its password is never repeated.
+func Example_mistakeInURL() {
+	_, err := postgres.Open(context.Background(), "postgres://app:secret@127.0.0.1/shop?sslmode=sometimes")
+	fmt.Println(err)
+	// Output: the PostgreSQL URL is not usable: failed to configure TLS (sslmode is invalid)
 }

@@ -2,8 +2,8 @@
 // Watermill publisher and subscriber.
 //
 // Import an adapter, such as brokers/rabbitmq, or brokers/all, for its URL
-// schemes. Each also has a constructor for settings that a URL cannot hold, or for
-// the caller's own client. Package driver has the contract that adapters fulfil.
+// schemes. Each adapter also has a constructor, for the caller's own client or for
+// settings that a URL cannot hold. Package driver has the contract that they fulfil.
 package brokers
 
 import (

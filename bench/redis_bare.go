@@ -13,6 +13,7 @@ import (
 
 // runBareRedis is go-redis by hand, with no features: one reader, and one writer
 // that pipelines the copies and acknowledgements of whatever has finished.
+// Its pipelines are transactions, which Redis flushes once.
 func (t *trial) runBareRedis(_ *brokers.Broker, topic string) float64 {
 	const group = "bare"
 	client := redisClient()
@@ -57,7 +58,7 @@ func (t *trial) runBareRedis(_ *brokers.Broker, topic string) float64 {
 	}
 	loops.Go(func() {
 		for first := range finished {
-			batch, pipe := []outcome{first}, client.Pipeline()
+			batch, pipe := []outcome{first}, client.TxPipeline()
 			for len(finished) > 0 {
 				batch = append(batch, <-finished)
 			}
@@ -106,7 +107,7 @@ func scanEntries(client *goredis.Client, stream, end string, visit func([]goredi
 func moveEntries(client *goredis.Client, from, to, end string) int {
 	ctx := context.Background()
 	return scanEntries(client, from, end, func(page []goredis.XMessage) {
-		pipe, ids := client.Pipeline(), make([]string, len(page))
+		pipe, ids := client.TxPipeline(), make([]string, len(page))
 		for i, entry := range page {
 			ids[i] = entry.ID
 			pipe.XAdd(ctx, &goredis.XAddArgs{Stream: to, Values: entry.Values})
@@ -135,7 +136,7 @@ func (p publishLoad) bareRedisRate(_ *brokers.Broker, topic string) float64 {
 			must(client.XAdd(ctx, entry(0)).Err())
 			return
 		}
-		pipe := client.Pipeline()
+		pipe := client.TxPipeline()
 		for i := range n {
 			pipe.XAdd(ctx, entry(i))
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -301,12 +302,36 @@ func TestAnUnconfirmedSendIsAnErrorAndIsNotRepeated(t *testing.T) {
 	rig.ErrorHas(t, broker.Publish("orders", message.NewMessage("unconfirmed", nil)), "EOF")
 	rig.Publish(t, broker, "orders", "next")
 	e.awaitLength("orders", 2)
+	deaf.Store(true)
+	errs := broker.Driver().Send(t.Context(), rig.ToTopic("orders"), make([]deadletter.Envelope, 500))
+	rig.Equal(t, "every message of a batch has an error", len(errs) == 500 && !slices.Contains(errs, nil), true)
 
 	rig.Must(t, broker.Close())
 	rig.Must(t, client.Ping(t.Context()).Err())
 	if err := broker.Publish("orders", message.NewMessage("late", nil)); !errors.Is(err, brokers.ErrClosed) {
 		t.Errorf("got %v, want ErrClosed", err)
 	}
+}
+
+func TestARefusedBatchFailsOnlyItself(t *testing.T) {
+	e, _ := privateEnv(t)
+	e.do("SET", e.Key("text"), "x")
+	for _, transactions := range []string{"+multi", "-multi"} {
+		e.do("ACL", "SETUSER", "app", "reset", "on", ">secret", "+@all", transactions, "~"+e.Key("orders"), "~"+e.Key("text"), "~"+e.Key("missing"))
+		broker := redistest.Open(t, e.Via("app:secret@"+e.Address))
+		var callers sync.WaitGroup
+		for topic, cause := range map[string]string{"orders": "<nil>", "forbidden": "NOPERM", "text": "WRONGTYPE", "missing": "no subscription"} {
+			callers.Go(func() {
+				for range 10 {
+					if err := broker.Send(t.Context(), topic, make([]deadletter.Envelope, 200)...); !strings.Contains(fmt.Sprint(err), cause) {
+						t.Errorf("%s: got %v, want %s", topic, err, cause)
+					}
+				}
+			})
+		}
+		callers.Wait()
+	}
+	e.awaitLength("orders", 4000)
 }
 
 func TestARouteRecoversFromAnEmptiedDatabase(t *testing.T) {

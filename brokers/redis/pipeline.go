@@ -2,7 +2,9 @@ package redis
 
 import (
 	"context"
+	"fmt"
 	"runtime"
+	"slices"
 	"sync"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -14,6 +16,8 @@ const (
 	// A round trip carries about this much at most, so that it ends well inside replyTimeout.
 	tripCommands = 2048
 	tripBytes    = 4 << 20
+	// redisReadBytes is how much of a connection Redis reads at a time.
+	redisReadBytes = 16 << 10
 )
 
 // pipeline sends the commands of all callers on one connection. Whatever arrives during
@@ -30,6 +34,7 @@ type pipeline struct {
 type job struct {
 	ctx      context.Context //nolint:containedctx // A job whose caller has left is not sent.
 	commands []*goredis.Cmd
+	// bytes is set for commands that store messages, of which only the errors are read.
 	bytes    int
 	followUp followUp
 	done     chan struct{}
@@ -131,21 +136,60 @@ func (p *pipeline) run() {
 	}
 }
 
+// trip puts the messages of a large one in a transaction. Redis reads a connection in small
+// parts, and flushes its file after each part that wrote; a transaction writes once, at its end.
 func (p *pipeline) trip(client *goredis.Client, jobs []*job) error {
-	pipe, followUps := client.Pipeline(), map[followUp]bool{}
+	var stores, others, followUps []*goredis.Cmd
+	bytes, wanted := 0, map[followUp]bool{{}: true}
 	for _, j := range jobs {
-		for _, c := range j.commands {
+		if bytes += j.bytes; j.bytes > 0 {
+			stores = append(stores, j.commands...)
+		} else {
+			others = append(others, j.commands...)
+		}
+		if !wanted[j.followUp] {
+			wanted[j.followUp], followUps = true, append(followUps, j.followUp.command())
+		}
+	}
+	send := func(commands ...[]*goredis.Cmd) error {
+		pipe := client.Pipeline()
+		for _, c := range slices.Concat(commands...) {
 			_ = pipe.Process(p.shared.life, c) // It only queues.
 		}
-		if j.followUp != (followUp{}) {
-			followUps[j.followUp] = true
+		_, err := pipe.Exec(p.shared.life)
+		return err
+	}
+	if len(stores) < 2 || bytes < redisReadBytes {
+		return send(stores, followUps, others)
+	}
+
+	begin, commit := command("MULTI"), command("EXEC")
+	err := send([]*goredis.Cmd{begin}, stores, []*goredis.Cmd{commit}, followUps, others)
+	switch {
+	case isRefusal(begin.Err()): // They ran one by one.
+	case goredis.HasErrorPrefix(commit.Err(), "EXECABORT"): // None ran, and one that is refused must not fail the others.
+		return send(stores, followUps)
+	default:
+		shareResults(commit, stores)
+	}
+	return err
+}
+
+// shareResults gives each command of a transaction its part of EXEC's reply.
+func shareResults(commit *goredis.Cmd, commands []*goredis.Cmd) {
+	results, err := commit.Slice()
+	if err == nil && len(results) != len(commands) {
+		err = fmt.Errorf("Redis answered %d of %d commands", len(results), len(commands))
+	}
+	for i, c := range commands {
+		if err != nil {
+			c.SetErr(err)
+		} else if results[i] == nil {
+			c.SetErr(goredis.Nil)
+		} else if failure, failed := results[i].(error); failed {
+			c.SetErr(failure)
 		}
 	}
-	for f := range followUps {
-		_ = pipe.Process(p.shared.life, f.command())
-	}
-	_, err := pipe.Exec(p.shared.life)
-	return err
 }
 
 func (p *pipeline) take() (jobs []*job) {

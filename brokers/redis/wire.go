@@ -31,7 +31,8 @@ func appendFields(args []any, message *deadletter.Envelope) (_ []any, size int, 
 	if message.Payload == nil {
 		args = append(args, fieldNull, "")
 	}
-	size = len(message.ID) + len(metadata) + len(message.Payload)
+	const framing = 100
+	size = framing + len(message.ID) + len(metadata) + len(message.Payload)
 	err = sidecar.Write(message, func(name string, value []byte) {
 		args, size = append(args, name, value), size+len(value)
 	})

@@ -138,11 +138,14 @@ func (b *bound) start() *timed {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.timed.Load() == nil {
-		ctx, cancel := context.WithDeadline(b.parent, b.deadline)
-		if b.ended {
-			cancel()
+		t := &timed{}
+		if b.ended { // Its end came first, whatever has passed since.
+			t.Context, t.cancel = context.WithCancel(context.WithoutCancel(b.parent))
+			t.cancel()
+		} else {
+			t.Context, t.cancel = context.WithDeadline(b.parent, b.deadline)
 		}
-		b.timed.Store(&timed{ctx, cancel})
+		b.timed.Store(t)
 	}
 	return b.timed.Load()
 }
@@ -188,7 +191,9 @@ func (b *bound) run(h message.HandlerFunc, msg *message.Message) ([]*message.Mes
 		}
 	}()
 	outputs, err := h(msg)
-	returned, b.abandoned = true, b.decided.Swap(true)
+	if returned, b.abandoned = true, b.decided.Swap(true); b.abandoned {
+		return nil, nil // The message is someone else's by now.
+	}
 	msg.SetContext(b.parent)
 	for _, output := range outputs {
 		if output != nil && output != msg {

@@ -65,7 +65,12 @@ func (r *route) obeySwitch(ctx context.Context) (wait func()) {
 		return func() {}
 	}
 	reader := switchReader{route: r, pauser: pauser}
-	reader.read(ctx)
+	const firstTries = 3
+	for range firstTries {
+		if reader.read(ctx); !reader.failing {
+			break
+		}
+	}
 	var reading sync.WaitGroup
 	reading.Go(func() {
 		for intake.Sleep(ctx, switchInterval*3/4+rand.N(switchInterval/2)) { //nolint:gosec // Jitter is no secret.

@@ -52,6 +52,9 @@ func MoveBacklog(ctx context.Context, from, to *brokers.Broker, sub brokers.Subs
 	if err != nil {
 		return moved, err
 	}
+	if err := refuseAlias(ctx, audit, to); err != nil {
+		return moved, audit.end(ctx, "moved nothing", err)
+	}
 	m := backlogMove{to: to, sub: sub, audit: audit, expected: before.Ready + before.Waiting, progress: progress}
 	if m.stream, err = drainer.Drain(ctx, sub, 2*pageLetters); err == nil {
 		err = m.run(ctx)

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/receipt"
 )
@@ -22,7 +21,8 @@ const (
 	firstWave = 4
 	// A wave fails if more than one in so many of its letters do. Some failures are ordinary.
 	toleratedOneIn = 4
-	// A target takes 2% of its letters, or leastRisk, on trust. Many small causes would otherwise all get through.
+	// A target takes 2% of its letters, or leastRisk, in first waves that have not passed.
+	// Many small causes would otherwise all get through.
 	leastRisk, riskOneIn = 12, 50
 	verdictPoll          = 20 * time.Millisecond
 )
@@ -72,27 +72,28 @@ type canaryWatch struct {
 	*replay
 	inbox *receipt.Inbox
 	waves map[string]*wave
-	// credit is how many more letters each target takes on trust.
+	// credit is how many more letters each target takes in first waves.
 	credit map[*lane]int
 	// heardAt is when a target last gave a receipt.
 	heardAt map[*lane]time.Time
 	// sentBy has the contents that went to targets which gave none.
 	sentBy map[contentKey]*batch
+	// elsewhere has the other parking queues where letters may come back, with their depths at the start.
+	elsewhere map[string]int
+	lookedAt  time.Time
 }
 
-func watchCanaries(ctx context.Context, r *replay) *canaryWatch {
+func newCanaryWatch(ctx context.Context, r *replay) *canaryWatch {
 	c := &canaryWatch{
 		replay: r, inbox: receipt.NewInbox(ctx, r.audit.head.ID), waves: map[string]*wave{},
-		credit: map[*lane]int{}, heardAt: map[*lane]time.Time{}, sentBy: map[contentKey]*batch{},
+		credit: map[*lane]int{}, heardAt: map[*lane]time.Time{}, sentBy: map[contentKey]*batch{}, elsewhere: map[string]int{},
 	}
 	for _, l := range r.lanes {
 		letters := 0
 		for _, b := range l.batches {
 			letters += b.planned
 		}
-		if c.credit[l] = max(leastRisk, letters/riskOneIn); l.hasJournal {
-			c.inbox.Follow(r.broker.Driver().(driver.Journal), l.name)
-		}
+		c.credit[l] = max(leastRisk, letters/riskOneIn)
 	}
 	return c
 }
@@ -110,19 +111,22 @@ func (c *canaryWatch) expectsReceipts(b *batch) bool {
 // admit puts a letter into its cause's wave, if that has room.
 func (c *canaryWatch) admit(letter *candidate) bool {
 	b, t := letter.batch, letter.batch.trial
-	if c.credit[b.lane] <= 0 || t.wave != nil && t.wave.sent == t.wave.size {
+	if t.wave == nil {
+		w := &wave{id: c.audit.head.ID + "." + strconv.Itoa(len(c.waves)), size: min(firstWave, b.unsent())}
+		switch {
+		case len(t.waves) > 0:
+			w.size = min(max(firstWave, 2*t.waves[len(t.waves)-1].size), b.unsent())
+		case c.credit[b.lane] < w.size:
+			return false
+		default:
+			c.credit[b.lane] -= w.size
+		}
+		t.wave, t.waves, c.waves[w.id] = w, append(t.waves, w), w
+	}
+	if t.wave.sent == t.wave.size {
 		return false
 	}
-	if t.wave == nil {
-		size := firstWave
-		if len(t.waves) > 0 {
-			size = max(size, 2*t.waves[len(t.waves)-1].size)
-		}
-		t.wave = &wave{id: c.audit.head.ID + "." + strconv.Itoa(len(c.waves)), size: min(size, b.unsent())}
-		t.waves, c.waves[t.wave.id] = append(t.waves, t.wave), t.wave
-	}
 	t.wave.sent++
-	c.credit[b.lane]--
 	letter.wave = t.wave
 	return true
 }
@@ -142,10 +146,10 @@ func (c *canaryWatch) noteSent(letter *candidate, stored bool) {
 }
 
 func (c *canaryWatch) conclude(b *batch, verdict Verdict) {
-	if verdict == Passed || verdict == NotSeenAgain {
-		c.credit[b.lane] += 3 * b.trial.wave.size // its own stake back, and that of a wave twice its size
-	} else {
+	if verdict != Passed && verdict != NotSeenAgain {
 		b.stopped = cmp.Or(b.stopped, CanaryStopped)
+	} else if len(b.trial.waves) == 1 {
+		c.credit[b.lane] += 2 * b.trial.wave.size
 	}
 	b.trial.verdict, b.trial.wave = verdict, nil
 }
@@ -154,17 +158,18 @@ func (c *canaryWatch) judgeByReceipts() {
 	for _, r := range c.inbox.Take() {
 		if w := c.waves[r.Wave]; w != nil {
 			w.Passed, w.Failed = w.Passed+r.Passed, w.Failed+r.Failed
-			if at := slices.IndexFunc(c.lanes, func(l *lane) bool { return l.hasJournal && l.name == r.Queue }); at >= 0 {
+			// One of a topic's subscribers can fail a wave, but cannot speak for the others.
+			if at := slices.IndexFunc(c.lanes, func(l *lane) bool { return l.target == target{name: r.Queue} }); at >= 0 {
 				c.heardAt[c.lanes[at]] = time.Now()
 			}
 		}
 	}
 	for _, b := range c.batches {
 		switch w := b.trial.wave; {
-		case w == nil || !c.givesReceipts(b.lane):
+		case w == nil:
 		case w.fails(w.Failed):
 			c.conclude(b, Failed)
-		case w.sent < w.size:
+		case w.sent < w.size || !c.givesReceipts(b.lane):
 		case !w.fails(w.size - w.Passed):
 			c.conclude(b, Passed)
 		case c.isSilent(b.lane):
@@ -189,6 +194,17 @@ func (c *canaryWatch) pause(ctx context.Context) error {
 	if err := c.inbox.Err(); err != nil {
 		return fmt.Errorf("cannot read the canaries' receipts: %w", err)
 	}
+	if time.Since(c.lookedAt) < verdictPoll {
+		return nil
+	}
+	for _, l := range c.lanes { // A target that is working through its backlog is not silent.
+		if l.observable && (l.depth < 0 || l.ahead > 0) {
+			if _, err := c.look(ctx, l); err != nil {
+				return err
+			}
+		}
+	}
+	c.lookedAt = time.Now()
 	return nil
 }
 
@@ -210,7 +226,7 @@ func (c *canaryWatch) awaitVerdicts(ctx context.Context) error {
 		}
 	}
 	for _, b := range c.batches {
-		if b.isLive() && c.credit[b.lane] <= 0 {
+		if b.isLive() && len(b.trial.waves) == 0 && c.credit[b.lane] < min(firstWave, b.unsent()) {
 			b.stopped, b.trial.verdict = CanaryStopped, Untried
 		}
 	}
@@ -225,13 +241,8 @@ func (c *canaryWatch) judgeBySettling(ctx context.Context, drainedAt map[*lane]t
 		if c.givesReceipts(l) || !slices.ContainsFunc(l.batches, hasWaveOut) {
 			continue
 		}
-		if drainedAt[l].IsZero() {
-			drained, err := c.checkDrained(ctx, l)
-			if err != nil {
-				return err
-			} else if drained {
-				drainedAt[l] = time.Now()
-			}
+		if drainedAt[l].IsZero() && c.checkDrained(l) {
+			drainedAt[l] = time.Now()
 		}
 		settled = append(settled, l)
 		ready = ready && !drainedAt[l].IsZero() && time.Since(drainedAt[l]) >= c.options.Settle
@@ -239,7 +250,7 @@ func (c *canaryWatch) judgeBySettling(ctx context.Context, drainedAt map[*lane]t
 	if !ready || len(settled) == 0 {
 		return nil
 	}
-	returned, err := c.countReturns(ctx, settled)
+	returned, err := c.countReturns(ctx)
 	if err != nil {
 		return err
 	}
@@ -260,46 +271,16 @@ func (c *canaryWatch) judgeBySettling(ctx context.Context, drainedAt map[*lane]t
 }
 
 // checkDrained also gives up on a target that takes nothing.
-func (c *canaryWatch) checkDrained(ctx context.Context, l *lane) (bool, error) {
-	if !l.observable {
-		return true, nil
-	}
-	queue, err := c.look(ctx, l)
-	if err != nil || queue.Depth == 0 {
-		return err == nil, err
+func (c *canaryWatch) checkDrained(l *lane) bool {
+	if !l.observable || l.depth >= 0 && l.ahead == 0 {
+		return true
 	}
 	for _, b := range l.batches {
 		if hasWaveOut(b) && c.isSilent(l) {
 			c.conclude(b, Silent)
 		}
 	}
-	return false, nil
-}
-
-// countReturns counts, by batch, the sent letters that are parked again: here, or where their target parks.
-func (c *canaryWatch) countReturns(ctx context.Context, lanes []*lane) (map[*batch]int, error) {
-	queues := []string{c.queue}
-	for _, l := range lanes {
-		if l.parksIn != "" && !slices.Contains(queues, l.parksIn) {
-			queues = append(queues, l.parksIn)
-		}
-	}
-	returned, seen := map[*batch]int{}, map[contentKey]int32{}
-	for _, queue := range queues {
-		err := browse(ctx, c.broker, queue, Filter{}, func(letter *deadletter.Letter, _ *deadletter.Envelope) error {
-			content := contentOf(&letter.Message)
-			if b := c.sentBy[content]; b != nil {
-				if seen[content]++; seen[content] > c.contents[content] {
-					returned[b]++
-				}
-			}
-			return nil
-		})
-		if err != nil {
-			return nil, fmt.Errorf("cannot tell whether the canaries came back: %w", err)
-		}
-	}
-	return returned, nil
+	return false
 }
 
 // awaitLastWord judges the last waves, and collects the receipts that are still due, so that the counts add up.

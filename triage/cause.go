@@ -137,7 +137,8 @@ func (c *Cause) command(queue string) string {
 	switch {
 	case c.ID == "":
 		return commandLine("list", []string{queue}, "--reason", string(c.Reason))
-	case c.Reason == deadletter.DeliveryLimit || c.Reason == deadletter.Unknown || c.Origin == "":
+	case c.Reason == deadletter.DeliveryLimit || c.Reason == deadletter.Unknown || c.Origin == "",
+		c.Inferred && c.Origin != conventionalOwner(queue): // A header made that guess, and --to would vouch for it.
 		return ShowCommand(queue, c.Example)
 	case c.Inferred:
 		flags = append(flags, "--to", c.Origin)

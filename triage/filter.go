@@ -134,7 +134,7 @@ func ParseTime(text string, now time.Time) (time.Time, error) {
 func ParseAge(text string) (time.Duration, error) {
 	const day, mostDays = 24 * time.Hour, 36500
 	invalid := fmt.Errorf("%q is not a length of time: use one such as 90s, 2h or 7d", text)
-	days, rest, hasDays := strings.Cut(strings.ToLower(strings.TrimSpace(text)), "d")
+	days, rest, hasDays := strings.Cut(strings.NewReplacer("D", "d", "H", "h").Replace(strings.TrimSpace(text)), "d") // M would mean months.
 	if !hasDays {
 		days, rest = "0", days
 	} else if rest == "" {

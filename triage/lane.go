@@ -3,6 +3,7 @@ package triage
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"time"
@@ -31,16 +32,18 @@ type lane struct {
 	// observable is set if the target's backlog can be seen. If not, limiter may stand in for it.
 	observable bool
 	limiter    *rate.Limiter
-	// hasJournal is set for a Tailrace subscription, whose routes give receipts.
-	hasJournal bool
 	parksIn    string
 	// overflowed is set if some letters prove that the target has a length limit.
 	overflowed bool
+	// journals are the Tailrace subscriptions that the target reaches, whose routes give receipts.
+	journals []string
 
 	// deepest is the most that the target was seen to hold, which no limit can be below.
 	deepest int
-	// lowest is the least that it has held since the last send, and movedAt is when it fell, or was sent to.
-	lowest  int
+	// depth is what it last held, or -1 just after a send. ahead is how many it must still
+	// deliver before it has delivered all that was sent, whatever producers add meanwhile.
+	depth, ahead int
+	// movedAt is when it last got closer to that, or was sent to.
 	movedAt time.Time
 }
 
@@ -52,15 +55,17 @@ func newLimiter(perSecond float64) *rate.Limiter {
 	return rate.NewLimiter(rate.Limit(perSecond), 1+int(min(perSecond/burstsPerSecond, math.MaxInt32-1)))
 }
 
-func (r *replay) openLanes(ctx context.Context) {
+func (r *replay) openLanes(ctx context.Context) error {
 	byTarget := map[target]*lane{}
 	for _, b := range r.batches {
 		l := byTarget[b.target()]
 		if l == nil {
-			l = &lane{target: b.target(), lowest: math.MaxInt}
-			described, err := describeQueue(ctx, r.broker, l.name) // If it is missing, sending says so.
-			l.observable, l.parksIn = err == nil, described.ParksIn
-			l.hasJournal = l.observable && !l.topic && r.hasJournal(ctx, &described)
+			described, err := describeQueue(ctx, r.broker, b.Target)
+			// A topic may have no queue of its name. If a queue is missing, sending says so.
+			if err != nil && !b.FanOut && !errors.Is(err, driver.ErrQueueNotFound) && !errors.Is(err, errors.ErrUnsupported) {
+				return fmt.Errorf("cannot see the backlog of %q: %w", b.Target, err)
+			}
+			l = &lane{target: b.target(), observable: err == nil, parksIn: described.ParksIn, depth: -1}
 			if !l.observable && r.limiter == nil {
 				l.limiter = newLimiter(blindRate)
 			}
@@ -68,14 +73,7 @@ func (r *replay) openLanes(ctx context.Context) {
 		}
 		b.lane, l.batches, l.overflowed = l, append(l.batches, b), l.overflowed || b.Reason == deadletter.MaxLen
 	}
-}
-
-func (r *replay) hasJournal(ctx context.Context, queue *driver.Queue) bool {
-	_, hasJournals := r.broker.Driver().(driver.Journal)
-	if mixed, ok := r.broker.Driver().(driver.SubscriptionChecker); ok {
-		return hasJournals && mixed.IsSubscription(ctx, queue.Name)
-	}
-	return hasJournals && (!queue.Parking || queue.ParksIn != "")
+	return nil
 }
 
 func (l *lane) stop(why Obstacle) {
@@ -89,7 +87,7 @@ func (l *lane) spend(shared *rate.Limiter, n int) {
 	if limiter := cmp.Or(shared, l.limiter); limiter != nil {
 		limiter.ReserveN(time.Now(), n)
 	}
-	l.lowest, l.movedAt = math.MaxInt, time.Now()
+	l.depth, l.movedAt = -1, time.Now()
 }
 
 // look returns the target's state, and notes whether its backlog is falling.
@@ -98,9 +96,12 @@ func (r *replay) look(ctx context.Context, l *lane) (driver.Queue, error) {
 	if err != nil {
 		return queue, fmt.Errorf("cannot see the backlog of %q: %w", l.name, err)
 	}
-	if l.deepest = max(l.deepest, queue.Depth); queue.Depth < l.lowest {
-		l.lowest, l.movedAt = queue.Depth, time.Now()
+	if l.depth < 0 {
+		l.ahead, l.movedAt = queue.Depth, time.Now()
+	} else if queue.Depth < l.depth && l.ahead > 0 {
+		l.ahead, l.movedAt = max(0, l.ahead-(l.depth-queue.Depth)), time.Now()
 	}
+	l.depth, l.deepest = queue.Depth, max(l.deepest, queue.Depth)
 	return queue, nil
 }
 

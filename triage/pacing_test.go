@@ -41,10 +41,14 @@ type spied struct {
 	driver.Inspector
 	limit          int
 	limitUnknown   bool
+	blind          bool
 	scans, deepest atomic.Int64
 }
 
 func (s *spied) Queue(ctx context.Context, name string) (driver.Queue, error) {
+	if s.blind {
+		return driver.Queue{}, context.DeadlineExceeded
+	}
 	queue, err := s.Inspector.Queue(ctx, name)
 	queue.Limit, queue.LimitUnknown = s.limit, s.limitUnknown
 	return queue, err
@@ -114,7 +118,63 @@ func TestManyBrokenCausesShareTwoPercent(t *testing.T) {
 	})
 }
 
+func TestCanaryForATopicLooksInEveryGroupsParkingQueue(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, broker *brokers.Broker, _ *spied) {
+		parkCause(t, broker, "m", deadletter.Exhausted, 1000)
+		rig.Start(t, broker, router.Route{Topic: "events", Group: "billing"}, failing("m"))
+		report, err := triage.Replay(t.Context(), broker, "orders.dlq", triage.ReplayOptions{ToTopic: "events"})
+		rig.Must(t, err)
+		rig.Equal(t, "verdicts", verdicts(report), []string{"failed after 4 of 1000"})
+	})
+}
+
+func TestAFailedLookDoesNotLiftThePace(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, broker *brokers.Broker, spy *spied) {
+		parkCause(t, broker, "m", deadletter.Exhausted, 200)
+		spy.blind = true
+		report, err := triage.Replay(t.Context(), broker, "orders.dlq", triage.ReplayOptions{})
+		rig.ErrorHas(t, err, "cannot see the backlog")
+		rig.Equal(t, "replayed", report.Replayed, 0)
+	})
+}
+
+func TestABusyServiceIsNotSilent(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, broker *brokers.Broker, _ *spied) {
+		parkCause(t, broker, "m", deadletter.Exhausted, 200)
+		rig.Publish(t, broker, "orders", rig.IDs("backlog", 100)...)
+		rig.Start(t, broker, router.Route{Topic: "orders", Concurrency: 1, Window: router.Window{Messages: 1}}, func(*message.Message) error {
+			time.Sleep(time.Second / 2)
+			rig.Publish(t, broker, "orders", "live") // The backlog never drains.
+			time.Sleep(time.Second / 2)
+			return nil
+		})
+		report, err := triage.Replay(t.Context(), broker, "orders.dlq", triage.ReplayOptions{})
+		rig.Must(t, err)
+		rig.Equal(t, "verdicts", verdicts(report), []string{"not_seen_again after 200 of 200"})
+	})
+}
+
+func TestUntouchedDuplicatesHaveNotComeBack(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, broker *brokers.Broker, _ *spied) {
+		parkCause(t, broker, "m", deadletter.Exhausted, 150)
+		parkCause(t, broker, "m", deadletter.Exhausted, 150)
+		rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
+		report, err := triage.Replay(t.Context(), broker, "orders.dlq", triage.ReplayOptions{Filter: triage.Filter{Limit: 150}})
+		rig.Must(t, err)
+		rig.Equal(t, "verdicts", verdicts(report), []string{"not_seen_again after 150 of 150"})
+	})
+}
+
 func TestReceipts(t *testing.T) {
+	t.Run("one group fails a topic's wave while its retries still wait", func(t *testing.T) {
+		broker := everybroker.Open(t, everybroker.SQLite(t))
+		parkCause(t, broker, "m", deadletter.Exhausted, 200)
+		rig.Start(t, broker, router.Route{Topic: "events"}, rig.Succeed)
+		rig.Start(t, broker, router.Route{Topic: "events", Group: "billing"}, rig.Fail(middleware.RetryAfter(brokers.ErrClosed, time.Hour)))
+		report, err := triage.Replay(t.Context(), broker, "orders.dlq", triage.ReplayOptions{ToTopic: "events", Settle: rig.Patience})
+		rig.Must(t, err)
+		rig.Equal(t, "verdicts", verdicts(report), []string{"failed after 4 of 200"})
+	})
 	t.Run("a handler that hangs is silent, though its backlog drains", func(t *testing.T) {
 		broker, release := everybroker.Open(t, everybroker.SQLite(t)), make(chan struct{})
 		defer close(release)

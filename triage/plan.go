@@ -154,7 +154,7 @@ func PlanReplay(ctx context.Context, broker *brokers.Broker, queue string, optio
 		if p.contents != nil {
 			p.contents[contentOf(&letter.Message)]++
 		}
-		if !matches(letter) {
+		if p.isFull() || !matches(letter) {
 			return nil
 		}
 		unseen.see(letter)
@@ -167,6 +167,7 @@ func PlanReplay(ctx context.Context, broker *brokers.Broker, queue string, optio
 		return nil, fmt.Errorf("%d letters match, and an edit takes one; name it by its letter id", p.matched)
 	}
 	p.conclude(unseen.sorted())
+	p.warnOfTargets(ctx)
 	return &p.Plan, nil
 }
 
@@ -210,10 +211,16 @@ func (p *planner) add(ctx context.Context, letter *deadletter.Letter, parked *de
 	if p.options.Edited != nil {
 		p.original = new(parked.Clone())
 	}
-	if p.selected++; p.selected == p.options.Limit {
+	if p.selected++; p.isFull() && !p.usesCanaries() { // Those need to know every letter.
 		return errEnough
 	}
 	return nil
+}
+
+func (p *planner) isFull() bool { return p.selected > 0 && p.selected == p.options.Limit }
+
+func (p *planner) usesCanaries() bool {
+	return p.options.Canary == CanaryOn || p.options.Canary == CanaryAuto && p.selected > canaryAbove
 }
 
 // judge decides the fate of a letter that matches the filter.
@@ -265,7 +272,7 @@ func (p *planner) verify(ctx context.Context, origin target) (bool, error) {
 }
 
 func (p *planner) conclude(unknownIDs []string) {
-	if p.options.Canary == CanaryAuto && p.selected <= canaryAbove {
+	if !p.usesCanaries() {
 		p.contents = nil
 	}
 	all := maps.Clone(p.left)
@@ -276,4 +283,22 @@ func (p *planner) conclude(unknownIDs []string) {
 	}
 	p.Report = all.report()
 	p.Canaries, p.UnknownIDs = p.canaries(), unknownIDs
+}
+
+func (p *planner) warnOfTargets(ctx context.Context) {
+	pauser, canPause := p.broker.Driver().(driver.Pauser)
+	seen := map[string]bool{}
+	for _, group := range p.Groups {
+		if group.LeftBecause != "" || group.FanOut || seen[group.Target] {
+			continue
+		}
+		seen[group.Target] = true
+		if _, err := describeQueue(ctx, p.broker, group.Target); errors.Is(err, brokers.ErrQueueNotFound) {
+			p.Warnings = append(p.Warnings, fmt.Sprintf("there is no queue %q", group.Target))
+		} else if canPause {
+			if paused, _ := pauser.Paused(ctx, group.Target); paused { // It is only a hint.
+				p.Warnings = append(p.Warnings, fmt.Sprintf("%q is paused, and handles nothing until it is resumed", group.Target))
+			}
+		}
+	}
 }

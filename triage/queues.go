@@ -17,6 +17,8 @@ import (
 type ParkingQueue struct {
 	Name  string `json:"name"`
 	Depth int    `json:"depth"`
+	// Partial is set while Depth leaves out the letters that someone is reading.
+	Partial bool `json:"partial,omitempty"`
 	// Waiting counts its subscriptions' retries that are not yet due.
 	Waiting int `json:"waiting"`
 	// Subscriptions are the queues that are known, or named as if, to park in it.
@@ -73,7 +75,7 @@ func Queues(ctx context.Context, broker *brokers.Broker) ([]ParkingQueue, error)
 		if !holdsLetters(&queue) {
 			continue
 		}
-		found := ParkingQueue{Name: queue.Name, Depth: queue.Depth, Subscriptions: []Subscription{}}
+		found := ParkingQueue{Name: queue.Name, Depth: queue.Depth, Partial: queue.Partial, Subscriptions: []Subscription{}}
 		for _, sub := range slices.Concat(parksIn[queue.Name], unattached[conventionalOwner(queue.Name)]) {
 			found.Subscriptions, found.Waiting = append(found.Subscriptions, sub), found.Waiting+sub.Waiting
 		}

@@ -58,7 +58,7 @@ func TestParseTime(t *testing.T) {
 		rig.Must(t, err)
 		rig.Equal(t, text, got.UTC().Format(time.RFC3339), want)
 	}
-	for _, text := range []string{"", "7", "-2h", "nand", "1e9d", "01/02/2026", "0001-01-01"} {
+	for _, text := range []string{"", "7", "3M", "-2h", "nand", "1e9d", "01/02/2026", "0001-01-01"} {
 		_, err := triage.ParseTime(text, now)
 		rig.ErrorHas(t, err, "is not a time")
 	}
@@ -107,6 +107,31 @@ func TestRedaction(t *testing.T) {
 			t.Errorf("a secret shows in %s", all)
 		}
 		rig.Equal(t, "the original", fmt.Sprintf("%v", *letter), before)
+	}
+}
+
+func TestRedactionHidesAQuotedValue(t *testing.T) {
+	const secret = `p<ss\w"rd`
+	letter := failedWith(fmt.Sprintf("refused %q", secret))
+	letter.Message.Headers = deadletter.Headers{{Name: "pw", Value: secret}}
+	rig.Equal(t, "error", triage.Redaction{Headers: []string{"pw"}}.Apply(letter).Error.Message, `refused "[redacted]"`)
+}
+
+func TestRedactionOfOurOwnHeaders(t *testing.T) {
+	letter := failedWith("secret")
+	letter.History = []deadletter.Event{{Error: "secret"}}
+	if all := fmt.Sprint(triage.Redaction{Headers: []string{"Tailrace-Error"}}.Apply(letter)); strings.Contains(all, "secret") {
+		t.Errorf("the error shows in %s", all)
+	}
+}
+
+func TestACommandDoesNotVouchForAGuessInAHeader(t *testing.T) {
+	for origin, want := range map[string]string{"orders": "--to orders", "payments": "tailrace show orders.dlq"} {
+		diagnosis := triage.Diagnosis{Queue: "orders.dlq"}
+		diagnosis.Add(&deadletter.Letter{ID: "a", Reason: deadletter.Exhausted, Origin: deadletter.Origin{Queue: origin, Inferred: true}})
+		if command := diagnosis.Causes()[0].Command; !strings.Contains(command, want) {
+			t.Errorf("got %s, want %s", command, want)
+		}
 	}
 }
 

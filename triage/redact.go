@@ -32,6 +32,8 @@ func (r Redaction) Apply(letter *deadletter.Letter) deadletter.Letter {
 	if r.IsZero() {
 		return hidden
 	}
+	r.hideOwnHeaders(&hidden)
+	letter = new(hidden)
 	pass := redactor{Redaction: r}
 	hidden.Message = pass.message(&letter.Message)
 	hidden.FailureHeaders = pass.headers(letter.FailureHeaders)
@@ -52,6 +54,23 @@ func (r Redaction) Apply(letter *deadletter.Letter) deadletter.Letter {
 	scrubMessage(&hidden.Message, scrub)
 	scrubHeaders(hidden.FailureHeaders, scrub)
 	return hidden
+}
+
+// hideOwnHeaders serves those of Tailrace's headers that hold free text, which a letter has as fields.
+func (r Redaction) hideOwnHeaders(letter *deadletter.Letter) {
+	for _, name := range r.Headers {
+		switch strings.ToLower(name) {
+		case "tailrace-error", "tailrace-history": // The two say the same.
+			letter.Error.Message, letter.History = Redacted, slices.Clone(letter.History)
+			for i := range letter.History {
+				letter.History[i].Error = Redacted
+			}
+		case "tailrace-error-stack":
+			letter.Error.Stack = Redacted
+		case "tailrace-business-id":
+			letter.BusinessID = Redacted
+		}
+	}
 }
 
 // redactor notes the values that it hides.

@@ -49,6 +49,9 @@ type Selection struct {
 	filter  Filter
 	pending map[letterKey]int32
 	saved   bool
+	// matches stands in for pending in a selection that is made as it goes.
+	matches func(*deadletter.Letter) bool
+	unseen  unseenIDs
 }
 
 // Select reads the queue, and changes nothing.
@@ -142,7 +145,14 @@ func (s *Selection) Move(ctx context.Context, to *brokers.Broker, operator Opera
 	if err := refuseSame(s.broker, to); err != nil {
 		return Tally{}, err
 	}
+	checked := false
 	return s.remove(ctx, operator, "move", "to "+to.String(), func(page parcel, audit *recorder) (parcel, error) {
+		if !checked {
+			if err := refuseAlias(ctx, audit, to); err != nil {
+				return parcel{}, err
+			}
+			checked = true
+		}
 		stored, err := page.park(ctx, to, s.queue)
 		return stored, cmp.Or(audit.noteLater(ctx, stored.letters), err)
 	})
@@ -156,10 +166,19 @@ func refuseSame(from, to *brokers.Broker) error {
 	return nil
 }
 
+// refuseAlias tells another URL of the source by finding the move's own first record there.
+func refuseAlias(ctx context.Context, audit *recorder, to *brokers.Broker) error {
+	changes, _ := readTrail(ctx, to, trailOf(audit.head.Queue), func(*ChangedLetter) bool { return false }) // Moving there loses nothing either way.
+	if slices.ContainsFunc(changes, func(change Change) bool { return change.ID == audit.head.ID }) {
+		return fmt.Errorf("%s is the source, under another name", to)
+	}
+	return nil
+}
+
 // remove passes the selected part of each page to dispose, which returns what may be removed.
 func (s *Selection) remove(ctx context.Context, operator Operator, action, detail string, dispose func(parcel, *recorder) (parcel, error)) (Tally, error) {
 	removed := Tally{ByReason: map[deadletter.Reason]int{}, UnknownIDs: s.UnknownIDs}
-	if len(s.pending) == 0 {
+	if s.isSpent() {
 		return removed, nil
 	}
 	audit, err := operator.begin(ctx, s.broker, Change{Action: action, Queue: s.queue, Filter: s.filter, Detail: detail})
@@ -178,25 +197,64 @@ func (s *Selection) remove(ctx context.Context, operator Operator, action, detai
 		if s.Progress != nil {
 			s.Progress(removed.Count)
 		}
-		if err == nil && len(s.pending) == 0 {
+		if err == nil && s.isSpent() {
 			err = errEnough
 		}
 		return done.indexes, cmp.Or(err, ctx.Err())
 	})
+	if s.matches != nil && err == nil {
+		removed.UnknownIDs = s.unseen.sorted()
+	}
 	return removed, audit.end(ctx, fmt.Sprintf("removed %d of %d", removed.Count, s.Count), err)
+}
+
+func (s *Selection) isSpent() bool {
+	if s.matches != nil {
+		return s.Count > 0 && s.Count == s.filter.Limit
+	}
+	return len(s.pending) == 0
 }
 
 func (s *Selection) claim(page []deadletter.Envelope) (selected parcel) {
 	for i := range page {
-		letter := deadletter.Read(page[i], s.queue)
-		key := keyOf(&letter)
-		if s.pending[key] == 0 {
-			continue
+		if letter := deadletter.Read(page[i], s.queue); !s.isSpent() && s.takes(&letter) {
+			selected.add(i, &page[i], changedLetter(&letter, ""))
 		}
-		if s.pending[key]--; s.pending[key] == 0 {
-			delete(s.pending, key)
-		}
-		selected.add(i, &page[i], changedLetter(&letter, ""))
 	}
 	return selected
+}
+
+func (s *Selection) takes(letter *deadletter.Letter) bool {
+	if s.matches != nil {
+		if !s.matches(letter) {
+			return false
+		}
+		s.unseen.see(letter)
+		s.add(letter.Reason)
+		return true
+	}
+	key := keyOf(letter)
+	if s.pending[key] == 0 {
+		return false
+	}
+	if s.pending[key]--; s.pending[key] == 0 {
+		delete(s.pending, key)
+	}
+	return true
+}
+
+// Move is Select and then [Selection.Move] in one reading of the queue, for a caller that needs no plan. progress may be nil.
+func Move(ctx context.Context, from, to *brokers.Broker, queue string, filter Filter, operator Operator, progress func(moved int)) (Tally, error) {
+	matches, err := filter.Matcher()
+	if err != nil {
+		return Tally{}, err
+	}
+	if _, err := describeQueue(ctx, from, queue); errors.Is(err, brokers.ErrQueueNotFound) { // A typo must not start an audit trail.
+		return Tally{}, err
+	}
+	s := &Selection{
+		Tally: Tally{ByReason: map[deadletter.Reason]int{}}, Progress: progress, broker: from, queue: queue, filter: filter,
+		matches: matches, unseen: newSet(filter.IDs),
+	}
+	return s.Move(ctx, to, operator)
 }

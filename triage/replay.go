@@ -3,6 +3,7 @@ package triage
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -77,14 +78,22 @@ type replay struct {
 }
 
 func (r *replay) run(ctx context.Context) error {
-	r.openLanes(ctx)
+	if err := r.openLanes(ctx); err != nil {
+		return err
+	}
 	if r.contents != nil {
-		r.watch = watchCanaries(ctx, r)
+		r.watch = newCanaryWatch(ctx, r)
 		defer r.watch.close()
+		if err := r.watch.lookOut(ctx); err != nil {
+			return err
+		}
 	}
 	for slices.ContainsFunc(r.batches, (*batch).isLive) {
-		p := pass{replay: r, began: time.Now(), deferred: map[*batch]bool{}}
-		if err := p.run(ctx); err != nil {
+		var p pass
+		if err := r.insist(ctx, func() error {
+			p = pass{replay: r, began: time.Now(), deferred: map[*batch]bool{}}
+			return p.run(ctx)
+		}); err != nil {
 			return err
 		}
 		var err error
@@ -101,6 +110,18 @@ func (r *replay) run(ctx context.Context) error {
 		return r.watch.awaitLastWord(ctx)
 	}
 	return nil
+}
+
+// insist repeats a scan that found the queue in someone else's hands, as when a colleague looks at it between two passes.
+func (r *replay) insist(ctx context.Context, scan func() error) error {
+	const pause = time.Second
+	err := scan()
+	for giveUp := time.Now().Add(r.options.Patience); errors.Is(err, driver.ErrIncomplete) && time.Now().Before(giveUp); err = scan() {
+		if r.progress("someone else to let go of the queue"); !intake.Sleep(ctx, pause) {
+			return ctx.Err()
+		}
+	}
+	return err
 }
 
 func (r *replay) report() Report {
@@ -282,15 +303,18 @@ func (p *pass) ship(ctx context.Context, l *lane, letters []*candidate) {
 func (p *pass) copyOf(ctx context.Context, c *candidate, to target) (deadletter.Envelope, telemetry.Span) {
 	letter := c.letter
 	if letter.Origin.Queue = to.name; p.options.Edited != nil {
-		// Once a hidden value is edited away, nothing could tell that its earlier errors quote one.
-		letter = p.options.Redaction.Apply(&letter)
+		// Its earlier errors may quote what was edited away, which no redaction could then find. The audit trail keeps them.
+		letter.Error, letter.BusinessID, letter.History = deadletter.Error{}, "", slices.Clone(letter.History)
+		for i := range letter.History {
+			letter.History[i].Error = ""
+		}
 		letter.Message = *p.options.Edited
 		letter.Message.Headers = letter.Message.Headers.Without(deadletter.IsBookkeeping)
 	}
 	replayed := letter.Replayed(p.started)
 	span := p.telemetry.BeginReplay(ctx, &replayed)
 	to.address(&replayed)
-	if c.wave != nil && c.batch.lane.hasJournal {
+	if c.wave != nil && len(c.batch.lane.journals) > 0 {
 		marked := replayed
 		marked.Message.Headers = append(slices.Clip(replayed.Message.Headers), deadletter.Header{Name: receipt.Header, Value: c.wave.id})
 		if copied, fits := intake.Encode(p.broker.Driver(), to.destination(), &marked); fits {

@@ -18,6 +18,8 @@ type Report struct {
 	Groups []Group `json:"groups"`
 	// Canaries has one for each cause, if the replay uses them.
 	Canaries []Canary `json:"canaries,omitempty"`
+	// Warnings say, in a plan, what is wrong with its targets.
+	Warnings []string `json:"warnings,omitempty"`
 	// UnknownIDs are the filter's ids that no matching letter has.
 	UnknownIDs []string `json:"unknown_ids,omitempty"`
 }

@@ -2,12 +2,14 @@ package triage
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"time"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
 // Reading is the state of a parking queue.
@@ -29,13 +31,22 @@ func (r *Reading) see(parkedAt time.Time) {
 	}
 }
 
-// Depth counts a parking queue's letters, and reads none.
+// Depth counts a parking queue's letters, and reads none. Where someone's scan hides
+// them from the count, it waits a few seconds, and then wraps [brokers.ErrIncomplete].
 func Depth(ctx context.Context, broker *brokers.Broker, queue string) (int, error) {
-	described, err := describeQueue(ctx, broker, queue)
-	if err == nil && !described.Parking && described.ParksIn != "" && described.ParksIn == queue+".dlq" {
-		err = driver.NotParkingError(queue)
+	const tries, pause = 10, 500 * time.Millisecond
+	for try := 1; ; try++ {
+		switch described, err := describeQueue(ctx, broker, queue); {
+		case err != nil:
+			return 0, err
+		case !described.Parking && described.ParksIn == queue+".dlq":
+			return 0, driver.NotParkingError(queue)
+		case !described.Partial:
+			return described.Depth, nil
+		case try == tries || !intake.Sleep(ctx, pause):
+			return 0, fmt.Errorf("%w: someone is reading %q, and its letters cannot be counted meanwhile", brokers.ErrIncomplete, queue)
+		}
 	}
-	return described.Depth, err
 }
 
 // Watcher keeps track of parking queues. Depth is cheap to ask for, but finding the
@@ -66,16 +77,16 @@ type watched struct {
 	failure error
 }
 
-// Read returns a queue's present depth, and its oldest letter. If only the scan fails, the depth is still valid.
+// Read returns a queue's present depth, and its oldest letter. With an error it returns what it last knew.
 func (w *Watcher) Read(ctx context.Context, queue string) (Reading, error) {
 	depth, err := Depth(ctx, w.broker, queue)
-	if err != nil {
-		return Reading{Queue: queue}, err
-	}
 	found, _ := w.queues.LoadOrStore(queue, &watched{Reading: Reading{Queue: queue}})
 	q := found.(*watched)
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if err != nil {
+		return q.Reading, err
+	}
 
 	// New letters are younger than those that are there. While letters leave, someone is at work on the queue.
 	falling, now := depth < q.Depth, time.Now()

@@ -23,6 +23,8 @@ type Queue struct {
 	Parking bool
 	// Depth counts a parking queue's letters, or a work queue's ready messages.
 	Depth int
+	// Partial is set while Depth leaves out the letters that someone's scan holds.
+	Partial bool
 	// Waiting counts a work queue's retries that are not yet due. Only Queues need fill it in.
 	Waiting int
 	// Limit is the depth past which the queue drops or refuses messages. Zero means none.

@@ -9,6 +9,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
@@ -107,7 +108,7 @@ func (k *kafka) acquire(ctx context.Context, parking string, topicID kadm.TopicI
 		case <-ctx.Done():
 			err = context.Cause(ctx)
 		case <-time.After(lockWait):
-			err = fmt.Errorf("someone else is replaying %q; try again later", parking)
+			err = fmt.Errorf("%w: someone else is replaying %q; try again later", driver.ErrIncomplete, parking)
 		}
 	}
 	l.release()

@@ -30,6 +30,8 @@ type rabbit struct {
 
 	api      *management
 	surveyed lastSurvey
+	// parkedDepths has each parking queue's last whole depth, by name.
+	parkedDepths sync.Map
 	// counter keeps a channel for asking after depths.
 	counter struct {
 		sync.Mutex

@@ -25,8 +25,26 @@ func (r *rabbit) Queue(ctx context.Context, name string) (driver.Queue, error) {
 	} else {
 		described = r.settingsOf(ctx, name).describe(name)
 	}
-	described.Depth = depth
+	r.setDepth(ctx, &described, depth)
 	return described, ctx.Err()
+}
+
+// setDepth notes when a parking queue only looks shallow, as AMQP does not count what a scan holds.
+// Asking after the scan's lock leaves a line in the broker's log, so it asks only if the depth may have fallen.
+func (r *rabbit) setDepth(ctx context.Context, queue *driver.Queue, depth int) {
+	if queue.Depth = depth; !queue.Parking {
+		return
+	}
+	if before, known := r.parkedDepths.Load(queue.Name); !known || depth < before.(int) {
+		_, err := r.depthOf(ctx, queue.Name+vhost.ScanSuffix)
+		if queue.Partial = hasCode(err, amqp.ResourceLocked); queue.Partial {
+			return
+		}
+		if again, err := r.depthOf(ctx, queue.Name); err == nil { // A scan may just have ended.
+			queue.Depth = again
+		}
+	}
+	r.parkedDepths.Store(queue.Name, queue.Depth)
 }
 
 func describe(host *vhost.Host, q *vhost.Queue) driver.Queue {
@@ -79,7 +97,7 @@ func (r *rabbit) Queues(ctx context.Context) ([]driver.Queue, error) {
 			waiting[targets[0]] += depth
 		default:
 			described := describe(host, q)
-			described.Depth = depth
+			r.setDepth(ctx, &described, depth)
 			all = append(all, described)
 		}
 	}

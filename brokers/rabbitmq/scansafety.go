@@ -39,7 +39,7 @@ func (s *scan) lock(ctx context.Context) error {
 		case !hasCode(err, amqp.ResourceLocked) || ctx.Err() != nil:
 			return cmp.Or(ctx.Err(), err)
 		case time.Now().After(deadline):
-			return fmt.Errorf("someone else is reading %q, and holds its letters until they finish; try again later", s.queue)
+			return fmt.Errorf("%w: someone else is reading %q, and holds its letters until they finish; try again later", driver.ErrIncomplete, s.queue)
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 // The queues here are a plain application's: RabbitMQ dead-letters what overflows a limit that only a policy sets.
@@ -54,5 +55,21 @@ func TestReplayToAPlainBoundedQueue(t *testing.T) {
 		}
 		rig.Equal(t, "taken", slices.Sorted(slices.Values(taken)), ids)
 		rig.Equal(t, "queues", host.Names(t, "queues"), []string{"jobs", "jobs.audit-trail", "jobs.dlq"})
+	})
+}
+
+// AMQP does not count the letters that a scan holds.
+func TestAQueueThatIsBeingReadDoesNotPassForEmpty(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		broker := host.Open(t)
+		parkMany(t, broker, "orders", rig.IDs("m", 3), exhaustedIn("orders"))
+		for _, err := range triage.Scan(t.Context(), broker, "orders.dlq", triage.Filter{Limit: 1}) {
+			rig.Must(t, err)
+			if output, err := command(t, host.URL, "check", "--max-depth", "2").CombinedOutput(); err == nil || !strings.Contains(string(output), "cannot be counted") {
+				t.Errorf("check gave %v:\n%s", err, output)
+			}
+			rig.Equal(t, "queues says so", strings.Contains(succeed(t, host.URL, "queues"), "0+ (being read)"), true)
+		}
+		succeed(t, host.URL, "check", "--max-depth", "3")
 	})
 }

@@ -8,9 +8,11 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"os/signal"
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -49,23 +51,29 @@ func testKilledReplay(t *testing.T, url string) {
 		rig.Must(t, err)
 		return stats.Ready
 	}
-	stopWith := func(signal os.Signal) string {
+	stopWith := func(ending os.Signal) string {
 		var output bytes.Buffer
 		before, replay := ready(), command(t, url, "replay", "killed.dlq", "--yes", "--no-canary", "--rate", "10")
 		replay.Stdout, replay.Stderr = &output, &output
 		rig.Must(t, replay.Start())
 		rig.Poll(t, "some copies", func() bool { return ready() >= before+5 })
-		rig.Must(t, replay.Process.Signal(signal))
+		rig.Must(t, replay.Process.Signal(ending))
 		rig.ErrorHas(t, replay.Wait())
 		return output.String()
 	}
 
 	// An interruption leaves every letter in exactly one place.
-	if output := stopWith(os.Interrupt); !strings.Contains(output, "the replay ended first") || !strings.HasSuffix(output, "tailrace: interrupted\n") {
-		t.Errorf("an interrupted replay printed:\n%s", output)
+	endings := []os.Signal{os.Interrupt}
+	if !signal.Ignored(syscall.SIGHUP) { // The command would inherit that.
+		endings = append(endings, syscall.SIGHUP)
 	}
-	sent := ready()
-	rig.AwaitStats(t, broker, "killed", rig.Quick, brokers.Stats{Ready: sent, Parked: len(ids) - sent})
+	for _, ending := range endings {
+		if output := stopWith(ending); !strings.Contains(output, "the replay ended first") || !strings.Contains(output, "interrupted") {
+			t.Errorf("after %v a replay printed:\n%s", ending, output)
+		}
+		sent := ready()
+		rig.AwaitStats(t, broker, "killed", rig.Quick, brokers.Stats{Ready: sent, Parked: len(ids) - sent})
+	}
 
 	stopWith(os.Kill)
 	rig.Poll(t, "the killed replay's hold to end", func() bool {

@@ -33,7 +33,7 @@ The trail is kept on the broker, in <subscription>.audit-trail, until --forget s
 	period.addTo(command, "changes that began")
 	command.Flags().BoolVar(&options.Letters, "letters", false, "also name the letters of each change")
 	command.Flags().StringVar(&forget, "forget", "", "remove QUEUE's changes from before this `TIME`")
-	operator := addOperatorFlags(command)
+	flags := addChangeFlags(command)
 	command.RunE = func(command *cobra.Command, args []string) (err error) {
 		ctx := command.Context()
 		if options.Since, options.Before, err = period.parse(); err != nil {
@@ -41,7 +41,7 @@ The trail is kept on the broker, in <subscription>.audit-trail, until --forget s
 		}
 		options.Queue, options.Redaction = strings.Join(args, ""), a.redaction
 		if forget != "" {
-			return a.forget(ctx, options.Queue, forget, *operator)
+			return a.forget(ctx, options.Queue, forget, flags)
 		}
 		if err := a.connect(ctx); err != nil {
 			return err
@@ -58,7 +58,7 @@ The trail is kept on the broker, in <subscription>.audit-trail, until --forget s
 	return command
 }
 
-func (a *app) forget(ctx context.Context, queue, when string, operator triage.Operator) error {
+func (a *app) forget(ctx context.Context, queue, when string, flags *changeFlags) error {
 	before, err := parseTimeFlag("forget", when)
 	if err != nil {
 		return err
@@ -68,14 +68,26 @@ func (a *app) forget(ctx context.Context, queue, when string, operator triage.Op
 	if err := a.connect(ctx); err != nil {
 		return err
 	}
-	forgotten, err := triage.ForgetChanges(ctx, a.broker, queue, before, operator)
+	old, err := triage.Audit(ctx, a.broker, triage.AuditOptions{Queue: queue, Before: before})
 	if err != nil {
 		return err
 	}
-	if a.announce(); a.json {
+	a.announce()
+	verb, forgotten := "would forget", len(old)
+	if !flags.dryRun && forgotten > 0 {
+		fmt.Fprintf(a.status, "will forget %s from before %s\n", countOf(forgotten, "change"), formatTime(before, time.RFC3339))
+		if err := a.consent(ctx, flags, "Go ahead?", "forgotten"); err != nil {
+			return err
+		}
+		if forgotten, err = triage.ForgetChanges(ctx, a.broker, queue, before, *flags.operator); err != nil {
+			return err
+		}
+		verb = "forgot"
+	}
+	if a.json {
 		return a.printJSON(map[string]int{"forgotten": forgotten})
 	}
-	fmt.Fprintln(a.out, "forgot", countOf(forgotten, "change"))
+	fmt.Fprintln(a.out, verb, countOf(forgotten, "change"))
 	return nil
 }
 

@@ -47,10 +47,8 @@ func (a *app) remove(ctx context.Context, queue string, filter triage.Filter, fl
 		return a.concludeRemoval(selection.Tally, "would "+r.verb, r.where, nil)
 	}
 	fmt.Fprintf(a.status, "will %s %s%s\n", r.verb, summarize(selection.ByReason), r.where)
-	if !flags.yes {
-		if err := a.confirm(ctx, "Go ahead?", r.done); err != nil {
-			return err
-		}
+	if err := a.consent(ctx, flags, "Go ahead?", r.done); err != nil {
+		return err
 	}
 	bar := a.newProgress(r.verb, selection.Count)
 	selection.Progress = bar.set

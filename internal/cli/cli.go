@@ -10,9 +10,9 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
@@ -51,7 +51,11 @@ type app struct {
 func Main() int {
 	// Dying, even of a closed pipe, would leave a scan's letters to be put back by the broker.
 	signal.Ignore(syscall.SIGPIPE)
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	endings := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		endings = append(endings, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), endings...)
 	defer stop()
 	context.AfterFunc(ctx, stop) // A second signal kills.
 
@@ -73,7 +77,7 @@ func Main() int {
 	case misused || !a.running:
 		status, text = exitUsage, fmt.Sprintf("%v (see '%s --help')", err, command.CommandPath())
 	case ctx.Err() != nil:
-		text = "interrupted"
+		text = strings.NewReplacer(context.Canceled.Error(), "interrupted", context.Cause(ctx).Error(), "interrupted").Replace(text)
 	case errors.Is(err, triage.ErrNoAudit):
 		text += "; grant that, or pass --no-audit"
 	case a.broker != nil && !a.announced:
@@ -100,9 +104,9 @@ that file exists. The exit status is 0, 1 on failure or a finding, and 2 on wron
 		DisableSuggestions: true, // They would break an error over several lines.
 		PersistentPreRunE: func(command *cobra.Command, _ []string) error {
 			// Flags add to these, so that one cannot uncover what the environment hides.
-			a.redaction.Headers = append(a.redaction.Headers, listFromEnv("TAILRACE_REDACT_HEADERS")...)
-			a.redaction.Fields = append(a.redaction.Fields, listFromEnv("TAILRACE_REDACT_FIELDS")...)
 			err := cmp.Or(refuseEmptyFlags(command), command.ValidateRequiredFlags(), command.ValidateFlagGroups())
+			a.redaction.Headers = withEnv(a.redaction.Headers, "TAILRACE_REDACT_HEADERS")
+			a.redaction.Fields = withEnv(a.redaction.Fields, "TAILRACE_REDACT_FIELDS")
 			a.running = err == nil
 			return err
 		},
@@ -136,8 +140,14 @@ that file exists. The exit status is 0, 1 on failure or a finding, and 2 on wron
 	return root
 }
 
-func listFromEnv(name string) []string {
-	return strings.FieldsFunc(os.Getenv(name), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
+// withEnv adds a variable's comma-separated names to a flag's.
+func withEnv(names []string, variable string) (all []string) {
+	for _, name := range slices.Concat(names, strings.Split(os.Getenv(variable), ",")) {
+		if name = strings.TrimSpace(name); name != "" {
+			all = append(all, name)
+		}
+	}
+	return all
 }
 
 func (a *app) connect(ctx context.Context) (err error) {
@@ -175,15 +185,28 @@ func positional(more bool, names ...string) cobra.PositionalArgs {
 	}
 }
 
-// forThisBroker makes a printed command reach the broker that was named by --broker. A
-// URL with a password or options is not printed, and stands as $TAILRACE_BROKER instead.
-func (a *app) forThisBroker(command string) string {
-	if a.brokerURL == "" {
-		return command
+// inThisContext makes a printed command reach this broker, hide what this one hides, and
+// have the given flags. A URL with a password or options is not printed.
+func (a *app) inThisContext(command string, flags ...string) string {
+	words := strings.SplitN(command, " ", 3) // tailrace, its subcommand, and the rest
+	for _, name := range a.redaction.Headers {
+		flags = append(flags, "--redact-header", name)
 	}
-	url := safetext.ShellWord(a.brokerURL)
-	if strings.ContainsAny(a.brokerURL, "@?") {
-		url = `"${TAILRACE_BROKER:?}"`
+	for _, name := range a.redaction.Fields {
+		flags = append(flags, "--redact-field", name)
 	}
-	return "tailrace --broker " + url + strings.TrimPrefix(command, "tailrace")
+	for i, word := range flags {
+		flags[i] = safetext.ShellWord(word)
+	}
+	switch {
+	case a.brokerURL == "" || a.brokerURL == os.Getenv("TAILRACE_BROKER"):
+	case strings.ContainsAny(a.brokerURL, "@?"):
+		flags = append(flags, "--broker", `"${BROKER_URL:?}"`)
+	default:
+		flags = append(flags, "--broker", safetext.ShellWord(a.brokerURL))
+	}
+	if strings.Contains(" "+words[2], " -- ") { // No flag may follow that.
+		return strings.Join(slices.Insert(words, 2, flags...), " ")
+	}
+	return strings.Join(append(words, flags...), " ")
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/safetext"
 	"github.com/tailrace-go/tailrace/triage"
 )
 
@@ -24,6 +25,8 @@ type editFlags struct {
 	inEditor    bool
 	payloadFile string
 	set, unset  []string
+	// draft is what the editor saved, in draftDir.
+	draft, draftDir string
 }
 
 func addEditFlags(command *cobra.Command) *editFlags {
@@ -51,34 +54,55 @@ func (a *app) edit(ctx context.Context, queue string, filter triage.Filter, flag
 		return nil, unknownIDs(filter.IDs)
 	case len(letters) > 1:
 		return nil, fmt.Errorf("several letters have the message id %q; name one by its letter id", filter.IDs[0])
-	case flags.inEditor && !a.redaction.IsZero():
-		return nil, errors.New("an editor would show what is redacted; use --payload FILE")
 	}
 	message := letters[0].Message
 	if message.Headers, err = flags.editHeaders(message.Headers); err != nil {
 		return nil, err
 	}
-	var saved []byte
-	switch {
-	case flags.inEditor:
-		saved, err = runEditor(ctx, message.Payload)
-	case flags.payloadFile != "":
-		saved, err = readPayload(flags.payloadFile)
-	default:
+	path := flags.payloadFile
+	if !flags.inEditor && path == "" {
 		return &message, nil
 	}
-	if err != nil {
-		return nil, err
+	shown, err := a.redaction.Editable(message.Payload)
+	if err == nil && flags.inEditor {
+		path, err = flags.runEditor(ctx, shown)
 	}
-	edited, err := triage.EditedPayload(message.Payload, saved)
-	if err == nil && flags.inEditor && bytes.Equal(edited, message.Payload) { // That is how one backs out of an editor.
-		err = errors.New("the payload is unchanged")
+	if err == nil {
+		message.Payload, err = a.editedPayload(message.Payload, path)
+	}
+	if err == nil && flags.inEditor && bytes.Equal(message.Payload, letters[0].Message.Payload) { // That is how one backs out of an editor.
+		flags.draft, err = "", errors.New("the payload is unchanged")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("nothing was replayed: %w", err)
 	}
-	message.Payload = edited
 	return &message, nil
+}
+
+func (a *app) editedPayload(original []byte, path string) ([]byte, error) {
+	saved, err := readPayload(path)
+	if err != nil {
+		return nil, err
+	}
+	if hidden := []byte(triage.Redacted); bytes.Count(saved, hidden) > bytes.Count(original, hidden) {
+		return nil, fmt.Errorf("the edit has %s in place of a value; --edit keeps hidden values", hidden)
+	}
+	edited, err := triage.EditedPayload(original, saved)
+	if err != nil {
+		return nil, err
+	}
+	return a.redaction.Restore(edited, original)
+}
+
+// finish removes the editor's files, unless they hold work that was not replayed.
+func (f *editFlags) finish(err error) error {
+	if f.draft != "" && err != nil {
+		return fmt.Errorf("%w; your edit is kept for --payload %s", err, safetext.ShellWord(f.draft))
+	}
+	if f.draftDir != "" {
+		_ = os.RemoveAll(f.draftDir) // It is only the owner's to read.
+	}
+	return err
 }
 
 func (f *editFlags) editHeaders(headers deadletter.Headers) (deadletter.Headers, error) {
@@ -112,22 +136,21 @@ func readPayload(path string) ([]byte, error) {
 	return payload, err
 }
 
-func runEditor(ctx context.Context, payload []byte) ([]byte, error) {
+// runEditor returns the file that the editor saved.
+func (f *editFlags) runEditor(ctx context.Context, payload []byte) (path string, err error) {
 	editor := cmp.Or(os.Getenv("VISUAL"), os.Getenv("EDITOR"))
 	if editor == "" {
-		return nil, usagef("--edit needs $VISUAL or $EDITOR; or pass --payload FILE")
+		return "", usagef("--edit needs $VISUAL or $EDITOR; or pass --payload FILE")
 	}
-	dir, err := os.MkdirTemp("", "tailrace-edit-")
-	if err != nil {
-		return nil, err
+	if f.draftDir, err = os.MkdirTemp("", "tailrace-edit-"); err != nil {
+		return "", err
 	}
-	defer os.RemoveAll(dir) // with the editor's backups
-	path := filepath.Join(dir, "payload.txt")
+	path = filepath.Join(f.draftDir, "payload.txt")
 	if bytes.HasPrefix(payload, []byte("{")) || bytes.HasPrefix(payload, []byte("[")) {
-		path = filepath.Join(dir, "payload.json")
+		path = filepath.Join(f.draftDir, "payload.json")
 	}
 	if err := os.WriteFile(path, payload, 0o600); err != nil {
-		return nil, err
+		return "", err
 	}
 	// As for git, the variable is a shell command, such as "code --wait".
 	words := []string{"sh", "-c", editor + ` "$1"`, editor, path}
@@ -137,7 +160,8 @@ func runEditor(ctx context.Context, payload []byte) ([]byte, error) {
 	command := exec.CommandContext(ctx, words[0], words[1:]...) //nolint:gosec // It is the user's own editor.
 	command.Stdin, command.Stdout, command.Stderr = os.Stdin, os.Stderr, os.Stderr
 	if err := command.Run(); err != nil {
-		return nil, fmt.Errorf("nothing was replayed: the editor failed: %w", err)
+		return "", fmt.Errorf("the editor failed: %w", err)
 	}
-	return readPayload(path)
+	f.draft = path
+	return path, nil
 }

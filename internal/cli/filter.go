@@ -71,6 +71,24 @@ func (f *filterFlags) parse(command *cobra.Command, ids []string) (filter triage
 	return filter, nil
 }
 
+// narrowingFlags spells out the part of a filter that can select some of a cause's letters and not others.
+func narrowingFlags(filter *triage.Filter) (flags []string) {
+	add := func(name string, values ...string) {
+		for _, value := range values {
+			if value != "" {
+				flags = append(flags, name, value)
+			}
+		}
+	}
+	add("--since", unlessZero(filter.Since.IsZero(), formatTime(filter.Since, time.RFC3339Nano)))
+	add("--before", unlessZero(filter.Before.IsZero(), formatTime(filter.Before, time.RFC3339Nano)))
+	add("--error", filter.ErrorText)
+	add("--id", filter.IDs...)
+	add("--trace-id", filter.TraceIDs...)
+	add("--where", strings.NewReplacer("\n", " ", "\t", " ").Replace(filter.Where))
+	return flags
+}
+
 type periodFlags struct{ since, before string }
 
 func (p *periodFlags) addTo(command *cobra.Command, what string) {

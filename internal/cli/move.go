@@ -3,8 +3,10 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -49,6 +51,8 @@ and retries keep their attempts and due times. Stop or pause its consumers first
 			return err
 		case targetURL == "":
 			return usagef("no target: pass --to-broker URL or set TAILRACE_TO_BROKER")
+		case strings.HasPrefix(strings.ToLower(strings.TrimSpace(targetURL)), "memory:"):
+			return usagef("a memory broker ends with this command, and would take the messages with it")
 		case backlog && len(args) > 1:
 			return usagef("unexpected argument %q", args[1])
 		case !backlog && sub.Group+sub.Queue+sub.RetryQueue+sub.DeadLetterQueue != "":
@@ -66,11 +70,27 @@ and retries keep their attempts and due times. Stop or pause its consumers first
 		if sub.Topic = args[0]; backlog {
 			return a.moveBacklog(ctx, sub, target, flags)
 		}
-		return a.remove(ctx, args[0], filter, flags, removal{"move", "moved", ", to " + safetext.Line(target.String()), func(s *triage.Selection) (triage.Tally, error) {
-			return s.Move(ctx, target, *flags.operator)
-		}})
+		return a.moveLetters(ctx, args[0], filter, target, flags)
 	}
 	return command
+}
+
+func (a *app) moveLetters(ctx context.Context, queue string, filter triage.Filter, target *brokers.Broker, flags *changeFlags) error {
+	if _, err := triage.Depth(ctx, target, queue); errors.Is(err, brokers.ErrQueueNotFound) { // The URL may have a typo.
+		fmt.Fprintf(a.status, "note: %s has no %s yet, and will get one\n", safetext.Line(target.String()), safetext.Line(queue))
+	}
+	where := ", to " + safetext.Line(target.String())
+	if flags.yes && !flags.dryRun { // A plan that nobody reads would double the time.
+		bar := a.newProgress("move", -1)
+		moved, err := triage.Move(ctx, a.broker, target, queue, filter, *flags.operator, bar.set)
+		if bar.clear(); err != nil && moved.Count == 0 {
+			return err
+		}
+		return a.concludeRemoval(moved, "moved", where, err)
+	}
+	return a.remove(ctx, queue, filter, flags, removal{"move", "moved", where, func(s *triage.Selection) (triage.Tally, error) {
+		return s.Move(ctx, target, *flags.operator)
+	}})
 }
 
 func (a *app) moveBacklog(ctx context.Context, sub brokers.Subscription, target *brokers.Broker, flags *changeFlags) error {
@@ -92,10 +112,9 @@ func (a *app) moveBacklog(ctx context.Context, sub brokers.Subscription, target 
 	if flags.dryRun {
 		return report("would move", planned)
 	}
-	if fmt.Fprintln(a.status, describe("will move", planned)); !flags.yes {
-		if err := a.confirm(ctx, "Go ahead?", "moved"); err != nil {
-			return err
-		}
+	fmt.Fprintln(a.status, describe("will move", planned))
+	if err := a.consent(ctx, flags, "Go ahead?", "moved"); err != nil {
+		return err
 	}
 	bar := a.newProgress("move", -1)
 	moved, err := triage.MoveBacklog(ctx, a.broker, target, sub, *flags.operator, bar.set)

@@ -51,10 +51,11 @@ func (a *app) printQueues(queues []triage.ParkingQueue) error {
 				names[i] += " (paused)"
 			}
 		}
+		depth := fmt.Sprint(queue.Depth, unlessZero(!queue.Partial, "+ (being read)"))
 		if len(names) == 0 {
-			fmt.Fprintf(table, "%s\t%d\t-\t-\t%s\n", safetext.Line(queue.Name), queue.Depth, unknown)
+			fmt.Fprintf(table, "%s\t%s\t-\t-\t%s\n", safetext.Line(queue.Name), depth, unknown)
 		} else {
-			fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%s\n", safetext.Line(queue.Name), queue.Depth, queue.Waiting, ready, cell(strings.Join(names, ", "), 200))
+			fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%s\n", safetext.Line(queue.Name), depth, queue.Waiting, ready, cell(strings.Join(names, ", "), 200))
 		}
 	}
 	return table.Flush()

@@ -78,13 +78,27 @@ could be forged. With --yes those need --fan-out, and --origin or --trust-origin
 			return err
 		}
 		if edits.wanted() {
-			if options.Edited, err = a.edit(command.Context(), args[0], options.Filter, edits); err != nil {
-				return err
-			}
+			return edits.finish(a.editAndReplay(command.Context(), args[0], options, flags, edits))
 		}
 		return a.replay(command.Context(), args[0], options, flags)
 	}
 	return command
+}
+
+// editAndReplay plans first, so that nobody edits a letter that would then stay parked.
+func (a *app) editAndReplay(ctx context.Context, queue string, options triage.ReplayOptions, flags *changeFlags, edits *editFlags) error {
+	plan, err := triage.PlanReplay(ctx, a.broker, queue, options)
+	if err != nil {
+		return err
+	} else if plan.Replayed == 0 {
+		return cmp.Or(a.printReport(&plan.Report, done), unfinished(&plan.Report))
+	}
+	if options.Edited, err = a.edit(ctx, queue, options.Filter, edits); err != nil {
+		return err
+	}
+	a.announce()
+	fmt.Fprintln(a.status, "edited; the original goes to the audit trail")
+	return a.replay(ctx, queue, options, flags)
 }
 
 func (a *app) replay(ctx context.Context, queue string, options triage.ReplayOptions, flags *changeFlags) error {
@@ -100,9 +114,7 @@ func (a *app) replay(ctx context.Context, queue string, options triage.ReplayOpt
 	}
 	if plan.Replayed > 0 {
 		printGroups(a.status, &plan.Report, intended)
-	}
-	if plan.Replayed > 0 && !flags.yes {
-		if err := a.confirm(ctx, fmt.Sprintf("Replay %s?", countLetters(plan.Replayed)), "replayed"); err != nil {
+		if err := a.consent(ctx, flags, fmt.Sprintf("Replay %s?", countLetters(plan.Replayed)), "replayed"); err != nil {
 			return err
 		}
 	}

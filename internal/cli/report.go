@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/tailrace-go/tailrace/internal/safetext"
 	"github.com/tailrace-go/tailrace/triage"
 )
 
@@ -43,6 +44,9 @@ func printGroups(out io.Writer, report *triage.Report, verbs tense) {
 		default:
 			fmt.Fprintf(out, "%s %s to %s\n", verbs.replayed, letters, target)
 		}
+	}
+	for _, warning := range report.Warnings {
+		fmt.Fprintln(out, "warning:", safetext.Line(warning))
 	}
 	if report.Gone > 0 {
 		fmt.Fprintln(out, countLetters(report.Gone), "had already left the queue")

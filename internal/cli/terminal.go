@@ -25,8 +25,11 @@ var (
 
 func isTerminal(file *os.File) bool { return term.IsTerminal(int(file.Fd())) }
 
-// confirm asks whether to go on. done is the action's past participle.
-func (a *app) confirm(ctx context.Context, question, done string) error {
+// consent asks whether to go on, unless --yes has answered. done is the action's past participle.
+func (a *app) consent(ctx context.Context, flags *changeFlags, question, done string) error {
+	if flags.yes {
+		return nil
+	}
 	fmt.Fprintf(a.status, "%s [y/N] ", question)
 	answers := make(chan string, 1)
 	go func() {

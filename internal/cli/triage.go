@@ -39,7 +39,7 @@ values are folded to *. Every letter is read; none is changed.`,
 		}
 		a.announce()
 		for i := range causes {
-			causes[i].Command = a.forThisBroker(causes[i].Command)
+			causes[i].Command = a.inThisContext(causes[i].Command, narrowingFlags(&filter)...)
 		}
 		if err != nil {
 			err = fmt.Errorf("the counts are not complete: %w", err)

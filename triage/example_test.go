@@ -33,7 +33,9 @@ func failedOrders() *brokers.Broker {
 	_ = broker.Publish("orders", message.NewMessage("1", nil), message.NewMessage("2", nil), message.NewMessage("3", nil))
 	_ = memory.WaitIdle(ctx, broker)
 	stop()
-	<-stopped
+	if err := <-stopped; err != nil {
+		log.Panic(err)
+	}
 	return broker
 }
 

@@ -59,7 +59,7 @@ func wordLength(text string) (length int, varies bool) {
 			return inner + 2 + port, port > 0
 		}
 	}
-	for at := 0; at < len(text); at++ {
+	for at := range len(text) {
 		c := text[at]
 		if isAlphanumeric(c) {
 			length, varies = at+1, varies || c <= '9' || at > 0 && text[at-1] == '@'

@@ -87,6 +87,7 @@ func TestEveryBroker(t *testing.T) {
 		t.Run("canary", func(t *testing.T) { runScript(t, "canary", "TAILRACE_BROKER="+url) })
 		t.Run("killed", func(t *testing.T) { testKilledReplay(t, url) })
 		t.Run("watch", func(t *testing.T) { testWatch(t, url) })
+		t.Run("console", func(t *testing.T) { testConsoleReads(t, url) })
 		t.Run("round trip", func(t *testing.T) { testRoundTrip(t, url) })
 		t.Run("backlog", func(t *testing.T) { testBacklogMove(t, url) })
 	})

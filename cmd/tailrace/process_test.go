@@ -115,3 +115,13 @@ func testWatch(t *testing.T, url string) {
 	rig.Must(t, watch.Process.Signal(os.Interrupt))
 	rig.Must(t, watch.Wait())
 }
+
+func testConsoleReads(t *testing.T, url string) {
+	parkMany(t, everybroker.Open(t, url), "shown", rig.IDs("m", 3), exhaustedIn("shown"))
+	process := command(t, url, "console", "--json")
+	s := startConsole(t, process)
+	s.await("", "shown.dlq")
+	s.await("queue?queue=shown.dlq", "m-000002")
+	rig.Must(t, process.Process.Signal(os.Interrupt))
+	rig.Must(t, process.Wait())
+}

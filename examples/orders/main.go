@@ -107,6 +107,7 @@ const whatNext = `
 The parked orders are in orders.dlq. Try next, with the same TAILRACE_BROKER:
 
   go install ./cmd/tailrace
+  tailrace triage orders.dlq
   tailrace list orders.dlq
   tailrace show orders.dlq order-3
   tailrace replay orders.dlq --reason exhausted --yes

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -156,4 +157,32 @@ func TestVersion1IsStillRead(t *testing.T) {
 	for _, delivery := range held {
 		rig.Equal(t, "delivered", delivery.Message, sample)
 	}
+}
+
+func TestAnAdoptedStreamIsTrimmedOnlyOnRequest(t *testing.T) {
+	e := newEnv(t)
+	broker := redistest.Open(t, e.URL)
+	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "own"}))
+	for topic, left := range map[string]int64{"own": 0, "history": 1} {
+		e.do("XADD", e.Key(topic), "1000-0", "payload", "old")
+		s := rig.Start(t, broker, router.Route{Topic: topic}, rig.Succeed)
+		s.AwaitHandled(1)
+		rig.Equal(t, "warnings about "+topic, int64(strings.Count(s.Stop().Log, "does not trim")), left)
+		rig.Equal(t, "entries of "+topic, e.do("XLEN", e.Key(topic)).Val(), any(left)) // Stopping trims once more.
+	}
+	rig.Start(t, e.broker, router.Route{Topic: "history"}, rig.Succeed)
+	e.awaitLength("history", 0)
+}
+
+func TestAGroupThatWatchesAParkingQueueLeavesItsLetters(t *testing.T) {
+	e := newEnv(t)
+	rig.Park(t, e.broker, "orders", deadletter.Envelope{ID: "m"})
+	lettersAfter := func(group string) int {
+		s := rig.Start(t, e.broker, router.Route{Topic: "orders.dlq", Group: group}, rig.Succeed)
+		s.AwaitHandled(1)
+		s.Stop()
+		return len(rig.Letters(t, e.broker, "orders.dlq"))
+	}
+	rig.Equal(t, "letters after a group has seen them", lettersAfter("alerts"), 1)
+	rig.Equal(t, "letters after the queue's own route", lettersAfter(""), 0)
 }

@@ -49,14 +49,18 @@ func (r *redis) Declare(ctx context.Context, sub driver.Subscription) (warnings 
 		return nil, err
 	}
 	k := r.keys
-	err = r.one(ctx, declareScript.call([]string{
-		k.stream(sub.Topic), k.inbox(sub.Queue), k.bell(sub.Queue), k.stream(sub.DeadLetterQueue), k.subscriptions(), k.parkingQueues(),
+	adopted, err := r.one(ctx, declareScript.call([]string{
+		k.stream(sub.Topic), k.inbox(sub.Queue), k.bell(sub.Queue), k.stream(sub.DeadLetterQueue), k.subscriptions(), k.parkingQueues(), k.ownTopics(),
 		k.waiting(sub.Queue), k.journal(sub.Queue), // named only so that Redis checks the user's rights to them
-	}, string(k), sub.Queue, record, group, inboxGroup, sub.DeadLetterQueue)).Err()
+	}, string(k), sub.Queue, record, group, inboxGroup, sub.DeadLetterQueue, sub.Topic)).Bool()
 	if goredis.HasErrorPrefix(err, "NOPERM") { // Redis does not say which key.
 		return nil, fmt.Errorf("%w (a route uses scripts, and the keys %q, %q and %q)", err, k.stream(sub.Topic), k.stream(sub.DeadLetterQueue), k.stream(reserved+"*"))
 	} else if err != nil {
 		return nil, err
+	}
+	if adopted && r.keep == 0 {
+		warnings = append(warnings, fmt.Sprintf("Tailrace does not trim the stream %q, which it did not create, so handled entries stay; "+
+			"fix: set the option keep to how long they should, such as keep=10s", r.keys.stream(sub.Topic)))
 	}
 	findings, err := r.examine(ctx, []string{sub.Topic, sub.DeadLetterQueue})
 	for _, finding := range findings {

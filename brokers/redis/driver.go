@@ -20,7 +20,8 @@ type redis struct {
 	*pipeline
 	options goredis.Options
 	keys    keyspace
-	keep    time.Duration
+	// keep is zero unless the user has set it.
+	keep time.Duration
 
 	mu sync.Mutex
 	// streams is nil once the driver is closed.

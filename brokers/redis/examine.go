@@ -57,7 +57,7 @@ func (r *redis) examineGroups(ctx context.Context, topic string, findings []driv
 			findings = append(findings, driver.Finding{
 				Check: "trimmed-unread", Severity: driver.SeverityError, Subject: topic,
 				Problem: fmt.Sprintf("%d entries of %q were trimmed before the group %q read them", missed, topic, group),
-				Fix:     "Remove MAXLEN and MINID from the stream's producers. Tailrace trims what every group has finished.",
+				Fix:     "Remove MAXLEN and MINID from the stream's producers. With the option keep, Tailrace trims what every group has finished.",
 			})
 		}
 		if seconds, _ := report[2].(int64); seconds > int64(abandonedAfter.Seconds()) {

@@ -19,6 +19,7 @@ type keyspace string
 func (k keyspace) stream(name string) string   { return string(k) + name }
 func (k keyspace) subscriptions() string       { return string(k) + own + "subscriptions" }
 func (k keyspace) parkingQueues() string       { return string(k) + own + "parking" }
+func (k keyspace) ownTopics() string           { return string(k) + own + "topics" }
 func (k keyspace) paused() string              { return string(k) + own + "paused" }
 func (k keyspace) inbox(queue string) string   { return string(k) + own + "inbox:" + queue }
 func (k keyspace) waiting(queue string) string { return string(k) + own + "waiting:" + queue }

@@ -38,7 +38,8 @@ type Config struct {
 	// Prefix starts the name of every key, so that services can share a database.
 	Prefix string
 	// Keep is the least time for which a topic holds an entry, for readers that are
-	// in no consumer group. The default is 10 s.
+	// in no consumer group. Without it, a topic that Tailrace created holds them
+	// for 10 s, and any other stream is never trimmed.
 	Keep time.Duration
 }
 
@@ -78,7 +79,6 @@ func open(ctx context.Context, options *goredis.Options, config Config) (*broker
 	if err := driver.CheckName(config.Prefix); err != nil {
 		return nil, fmt.Errorf("redis: Prefix %w", err)
 	}
-	config.Keep = cmp.Or(config.Keep, defaultKeep)
 	r := newDriver(options, config)
 	ctx, cancel := context.WithTimeoutCause(ctx, connectTimeout, fmt.Errorf("no answer within %v", connectTimeout))
 	defer cancel()

@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -86,7 +87,7 @@ func (r *redis) consume(ctx context.Context, queue string, window int, draining 
 		arrived: make(chan struct{}, 1), roomy: make(chan struct{}, 1), settled: make(chan struct{}, 1),
 		window: window, held: map[uint64]ref{},
 	}
-	s.scriptKeys = []string{s.topic, s.inbox, r.keys.waiting(queue), s.bell, r.keys.parkingQueues()}
+	s.scriptKeys = []string{s.topic, s.inbox, r.keys.waiting(queue), s.bell, r.keys.parkingQueues(), r.keys.ownTopics()}
 	f := &fetcher{stream: s, draining: draining, batch: firstBatch}
 
 	r.mu.Lock()
@@ -216,7 +217,8 @@ func (s *stream) settle() {
 }
 
 func (s *stream) tend() *goredis.Cmd {
-	return s.call(tendScript, s.driver.keep.Milliseconds(), staleAfter.Milliseconds(), s.sub.Topic)
+	keep, isTopicsQueue := s.driver.keep, s.inbox == s.driver.keys.inbox(s.sub.Topic)
+	return s.call(tendScript, cmp.Or(keep, defaultKeep).Milliseconds(), staleAfter.Milliseconds(), s.sub.Topic, keep > 0, isTopicsQueue)
 }
 
 func (s *stream) flush(ctx context.Context) error {

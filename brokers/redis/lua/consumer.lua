@@ -1,5 +1,5 @@
 -- What the scripts of a consumer share. Their own arguments start at ARGV[5].
-local topic, inbox, waiting, bell, parking = unpack(KEYS)
+local topic, inbox, waiting, bell, parking, own_topics = unpack(KEYS)
 local leases, me, group, inbox_group = unpack(ARGV, 1, 4)
 local sources = { { key = topic, group = group }, { key = inbox, group = inbox_group } }
 local lapsed = { err = 'LAPSED the consumer\'s lease has ended' }

@@ -1,5 +1,6 @@
-local topic, inbox, bell, letters, subscriptions, parking = unpack(KEYS)
-local prefix, queue, record, group, inbox_group, parks_in = unpack(ARGV)
+-- Returns whether the topic is a stream that someone else made.
+local topic, inbox, bell, letters, subscriptions, parking, own_topics = unpack(KEYS)
+local prefix, queue, record, group, inbox_group, parks_in, topic_name = unpack(ARGV)
 
 for _, key in ipairs({ topic, inbox, bell, letters }) do
   local kind = call('TYPE', key).ok
@@ -24,9 +25,11 @@ if known and known ~= record then
   end
 end
 
+if call('EXISTS', topic) == 0 then call('SADD', own_topics, topic_name) end
 for _, wanted in ipairs({ { topic, group }, { inbox, inbox_group }, { bell, group } }) do
   if not group_info(wanted[1], wanted[2]) then call('XGROUP', 'CREATE', wanted[1], wanted[2], '0', 'MKSTREAM') end
 end
 if call('EXISTS', letters) == 0 then call('XADD', letters, 'MAXLEN', 0, '*', 'empty', '') end
 if known ~= record then call('HSET', subscriptions, queue, record) end
-return call('SADD', parking, parks_in)
+call('SADD', parking, parks_in)
+return call('SISMEMBER', own_topics, topic_name) + call('SISMEMBER', parking, topic_name) == 0 and 1 or 0

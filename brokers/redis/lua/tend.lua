@@ -1,5 +1,6 @@
 -- Frees what every group has finished, and resets the idle time by which other libraries judge a consumer dead.
 local keep_millis, stale_millis = tonumber(ARGV[5]), ARGV[6]
+local topic_name, trims_any, is_topics_queue = ARGV[7], ARGV[8] == '1', ARGV[9] == '1'
 local most = 200000 -- entries at a time, which takes tens of milliseconds
 
 local function after(id)
@@ -25,8 +26,11 @@ for _, source in ipairs(sources) do
     if call('XRANGE', source.key, id, id)[1] then call('XCLAIM', source.key, source.group, me, 0, id, 'JUSTID') end
   end
 end
-local kept = string.format('%d-0', math.max(0, micros() / 1000 - keep_millis))
--- A letter that a route has handled is no longer parked.
-trim(topic, call('SISMEMBER', parking, ARGV[7]) == 0 and kept)
+if call('SISMEMBER', parking, topic_name) == 1 then
+  -- A letter that the queue's own route has handled is no longer parked. Any other group only looks.
+  if is_topics_queue then trim(topic) end
+elseif trims_any or call('SISMEMBER', own_topics, topic_name) == 1 then
+  trim(topic, string.format('%d-0', math.max(0, micros() / 1000 - keep_millis)))
+end
 trim(inbox)
 return alive(me) and 0 or lapsed

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	adapter "github.com/tailrace-go/tailrace/brokers/nats"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/natstest"
 	"github.com/tailrace-go/tailrace/internal/rig"
@@ -174,5 +175,32 @@ func TestExamineFindsEachHole(t *testing.T) {
 		"error limits DEAD", "error max-deliver SHOP/orders", "error missing-consumer sound", "error retention DEAD", "error retention POISON",
 		"warning ack-wait SHOP/orders", "warning deny-delete DEAD", "warning inactive-threshold SHOP/orders", "warning limits SHOP",
 		"warning memory-storage SHOP", "warning message-size DEAD", "warning persist-mode POISON", "warning sync-interval sync_interval",
+	})
+}
+
+// Consumers of different streams may share a name, but their retries would then share a stream.
+func TestAQueueServesOneStream(t *testing.T) {
+	_, broker, plain := setUp(t)
+	declare(t, broker, brokers.Subscription{Topic: "orders", Queue: "worker"})
+	payments := brokers.Subscription{Topic: "payments", Queue: "worker"}
+	rig.ErrorHas(t, broker.Declare(t.Context(), payments), "already", `"orders"`)
+	rig.Equal(t, "consumers left behind", plain.Info("payments").State.Consumers, 0)
+	rig.Must(t, plain.DeleteConsumer(t.Context(), "orders", "worker"))
+	declare(t, broker, payments)
+}
+
+func TestSubjectsThatAreNoLongerUsedAreForgotten(t *testing.T) {
+	_, other, plain := setUp(t)
+	broker, err := adapter.New(t.Context(), plain.Conn, adapter.Config{})
+	rig.Must(t, err)
+	defer broker.Close()
+	declare(t, other, brokers.Subscription{Topic: "orders.*"})
+	const subjects = 50
+	for _, id := range rig.IDs("m", subjects) {
+		rig.Publish(t, broker, "orders."+id, id)
+	}
+	rig.Poll(t, "their subscriptions to end", func() bool {
+		rig.Publish(t, broker, "orders.other", "m")
+		return plain.Conn.NumSubscriptions() < subjects/5
 	})
 }

@@ -36,6 +36,9 @@ func (l *link) declare(ctx context.Context, sub driver.Subscription) ([]driver.F
 	if topic, err = l.ensure(ctx, topic, err, topicBlueprint(sub.Topic)); err != nil {
 		return nil, err
 	}
+	if err := l.refuseOtherStream(ctx, sub.Queue, topic); err != nil {
+		return nil, err
+	}
 	config := l.consumerBlueprint(token(sub.Queue), topic.subject)
 	if l.config.SkipBacklog {
 		config.DeliverPolicy = jetstream.DeliverNewPolicy
@@ -62,6 +65,21 @@ func (l *link) declare(ctx context.Context, sub driver.Subscription) ([]driver.F
 	findings := slices.Concat(examineStream(topic.info()), examineStream(retries.CachedInfo()), examineParking(parking.info()),
 		examineConsumer(consumer), examineConsumer(due), examineSizes(topic.info(), parking.info()))
 	return findings, l.probe(ctx, parking.subject, dueSubject(sub.Queue), waitSubject(sub.Queue, "probe"), journalSubject(sub.Queue))
+}
+
+// refuseOtherStream keeps two subscriptions from sharing a name, and so each other's messages.
+func (l *link) refuseOtherStream(ctx context.Context, queue string, topic place) error {
+	known, err := l.findSubscription(ctx, queue)
+	if err == nil && known.topicStream() != topic.name() {
+		if _, err = l.consumer(ctx, known.topicStream(), token(queue)); err == nil {
+			return fmt.Errorf("the queue %q is already a consumer of the stream %q; choose another Group or Queue, or delete that consumer",
+				queue, known.topicStream())
+		}
+	}
+	if errors.Is(err, driver.ErrQueueNotFound) {
+		return nil
+	}
+	return err
 }
 
 // ensureRetries also brings the description of the subscription up to date.

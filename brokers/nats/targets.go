@@ -70,6 +70,7 @@ type targets struct {
 	mu      sync.RWMutex
 	known   map[targetKey]*target
 	cleared bool
+	sweptAt time.Time
 }
 
 func (c *targets) get(key targetKey) *target {
@@ -91,6 +92,24 @@ func (c *targets) put(key targetKey, t *target) {
 	}
 	c.mu.Unlock()
 	old.release()
+	c.sweep()
+}
+
+// sweep forgets what has expired, as a producer may use a new subject for every message.
+func (c *targets) sweep() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	if now.Sub(c.sweptAt) < targetLifetime {
+		return
+	}
+	c.sweptAt = now
+	for key, t := range c.known {
+		if now.Sub(t.expires) > targetLifetime {
+			delete(c.known, key)
+			t.release()
+		}
+	}
 }
 
 func (c *targets) clear() {

@@ -33,13 +33,15 @@ func init() {
 	})
 }
 
+var errNoFile = errors.New("the sqlite broker needs a file; the URL memory: gives a broker in memory")
+
 // Open returns the broker in the file at path.
 func Open(ctx context.Context, path string) (*brokers.Broker, error) {
 	switch path {
 	case "":
 		return nil, errors.New("the sqlite URL has no path; try sqlite:tailrace.db")
 	case ":memory:":
-		return nil, errors.New("the sqlite broker needs a file; the URL memory: gives a broker in memory")
+		return nil, errNoFile
 	}
 	name := "sqlite:" + path
 	path, err := filepath.Abs(path)
@@ -74,6 +76,9 @@ func New(ctx context.Context, db *sql.DB) (*brokers.Broker, error) {
 	var path string
 	if err := db.QueryRowContext(ctx, `PRAGMA database_list`).Scan(new(int), new(string), &path); err != nil {
 		return nil, fmt.Errorf("sqlite: %w", err)
+	}
+	if path == "" {
+		return nil, errNoFile
 	}
 	return open(ctx, "sqlite:"+path, path, func() error { return nil }, func(ctx context.Context, create bool) (sqlqueue.Conn, error) {
 		return connect(ctx, db, create)

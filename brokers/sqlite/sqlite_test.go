@@ -158,3 +158,12 @@ func TestJournalModeIsExamined(t *testing.T) {
 	execute(t, path, `PRAGMA journal_mode = DELETE`)
 	rig.Equal(t, "findings", sqlqueuetest.Findings(t, open(t, path)), []string{"journal-mode journal_mode"})
 }
+
+func TestAPoolInMemoryIsRefused(t *testing.T) {
+	t.Parallel()
+	db, err := sql.Open("sqlite", ":memory:")
+	rig.Must(t, err)
+	defer db.Close()
+	_, err = sqlite.New(t.Context(), db)
+	rig.ErrorHas(t, err, "needs a file")
+}

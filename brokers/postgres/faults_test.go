@@ -15,6 +15,7 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/postgrestest"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/internal/sqlqueue"
 	"github.com/tailrace-go/tailrace/internal/sqlqueue/sqlqueuetest"
 	"github.com/tailrace-go/tailrace/middleware"
 	"github.com/tailrace-go/tailrace/router"
@@ -92,6 +93,21 @@ func TestHalfOpenConnections(t *testing.T) {
 	}
 	rig.Poll(t, "publishing to recover", func() bool { return broker.Publish("orders", message.NewMessage("after", nil)) == nil })
 	s.Await("consuming to recover", func(r rig.Record) bool { return r.Attempts("after") != nil })
+}
+
+// Servers, poolers and firewalls all end idle connections.
+func TestAConnectionThatEndedWhileIdleFailsNoCall(t *testing.T) {
+	t.Parallel()
+	proxy, url := postgrestest.Proxy(t, postgrestest.URL(t))
+	broker := sqlqueuetest.Open(t, url)
+	rig.Must(t, broker.Declare(t.Context(), orders))
+	rig.Publish(t, broker, "orders", "before")
+	proxy.Cut()
+	time.Sleep(sqlqueue.TrustedIdle + time.Second)
+	rig.Publish(t, broker, "orders", "after")
+	stats, err := broker.Stats(t.Context(), orders)
+	rig.Must(t, err)
+	rig.Equal(t, "stats", stats, brokers.Stats{Ready: 2})
 }
 
 func TestScanRemovesAcrossALostConnection(t *testing.T) {

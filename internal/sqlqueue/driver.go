@@ -73,13 +73,23 @@ func (d *Driver) Declare(ctx context.Context, sub driver.Subscription) ([]string
 	if err := sub.RefuseLimits(d.String()); err != nil {
 		return nil, err
 	}
-	return nil, do(ctx, d.clerk, creates, func(db *session) {
+	otherTopic, err := call(ctx, d.clerk, creates, func(db *session, otherTopic *string) error {
 		db.serialize()
+		db.each(`SELECT topic FROM tailrace_bindings WHERE queue = $1 AND topic <> $2`, []any{sub.Queue, sub.Topic}, into(otherTopic))
+		if err := db.sync(); err != nil || *otherTopic != "" {
+			return err
+		}
 		db.exec(`INSERT INTO tailrace_queues (name, kind, parks_in) VALUES ($1, 'work', $2)
 			ON CONFLICT (name) DO UPDATE SET parks_in = excluded.parks_in`, sub.Queue, sub.DeadLetterQueue)
 		db.ensureParking(sub.DeadLetterQueue, true)
 		db.exec(`INSERT INTO tailrace_bindings (topic, queue) VALUES ($1, $2) ON CONFLICT DO NOTHING`, sub.Topic, sub.Queue)
+		return nil
 	})
+	if otherTopic != "" { // Two services would handle each other's messages.
+		return nil, fmt.Errorf("the queue %q already receives the topic %q; choose another Group or Queue, or delete that row of tailrace_bindings",
+			sub.Queue, otherTopic)
+	}
+	return nil, err
 }
 
 // askAbout selects one row about the queue $1, which must exist.

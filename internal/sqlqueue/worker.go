@@ -19,6 +19,8 @@ const (
 	pollInterval = 20 * time.Millisecond
 	// failurePause keeps a failing database, such as one on a full disk, from being hammered.
 	failurePause = 200 * time.Millisecond
+	// TrustedIdle is how long a connection to a server may be idle before it is tested. One that renews leases never is.
+	TrustedIdle = renewInterval + time.Second
 )
 
 type access int
@@ -87,6 +89,7 @@ type worker struct {
 	changes   int64
 	polledAt  time.Time
 	renewedAt time.Time
+	usedAt    time.Time
 	// refusals counts the rounds in a row that found the database locked.
 	refusals int
 	stall    stall
@@ -127,6 +130,7 @@ func (w *worker) backOff() {
 
 // round does all pending work, and returns how long there is none to expect.
 func (w *worker) round() time.Duration {
+	w.dropIfDead()
 	w.mu.Lock()
 	jobs := slices.DeleteFunc(w.jobs, func(j *job) bool { return j.ctx.Err() != nil })
 	w.jobs = nil
@@ -145,6 +149,7 @@ func (w *worker) round() time.Duration {
 	}
 	err := w.serve(jobs, streams)
 	w.stall.note()
+	w.usedAt = time.Now()
 	if err != nil && w.driver.dialect.Busy(err) {
 		w.mu.Lock()
 		w.jobs = append(jobs, w.jobs...)
@@ -306,6 +311,16 @@ func (w *worker) connect(create bool) (err error) {
 	}
 	d.hasSchema.Store(true)
 	return nil
+}
+
+// dropIfDead spares the next call a connection that a server, pooler or firewall ended while it was idle.
+func (w *worker) dropIfDead() {
+	if isFile := w.driver.dialect.WriteLock != nil; isFile || w.conn == nil || time.Since(w.usedAt) < TrustedIdle {
+		return
+	}
+	if w.conn.Run(w.driver.life, []Statement{{SQL: `SELECT 1`, Script: true}}) != nil {
+		w.disconnect()
+	}
 }
 
 func (w *worker) disconnect() {

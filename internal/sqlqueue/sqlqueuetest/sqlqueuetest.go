@@ -200,6 +200,15 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		rig.Equal(t, "queue", queue, driver.Queue{Name: "orders", ParksIn: "orders.dlq"})
 	},
 
+	"QueueServesOneTopic": func(t *testing.T, d Database, broker *brokers.Broker) {
+		rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders", Group: "paid"}))
+		other := brokers.Subscription{Topic: "orders.paid"}
+		rig.ErrorHas(t, broker.Declare(t.Context(), other), "already", `"orders"`)
+		is(t, broker.Publish(other.Topic, message.NewMessage("m", nil)), brokers.ErrNoSubscription)
+		d.exec(t, `DELETE FROM tailrace_bindings`)
+		rig.Must(t, broker.Declare(t.Context(), other))
+	},
+
 	// The first scan's visitor outlasts a lease, since the second waits that long.
 	"ScanSaysThatAnotherHoldsLetters": func(t *testing.T, d Database, broker *brokers.Broker) {
 		rig.Park(t, broker, "orders", deadletter.Envelope{ID: "m"})

@@ -26,6 +26,8 @@ type Driver struct {
 
 	mu      sync.Mutex
 	streams []*stream
+	// abandoned has the streams whose Close failed, for the next start to finish.
+	abandoned []*stream
 	// appended is closed, and replaced, at each append to a journal.
 	appended chan struct{}
 }
@@ -141,7 +143,14 @@ func (d *Driver) consume(ctx context.Context, s *stream) (driver.Stream, error) 
 // start gets a stream its lease, and has it served.
 func (d *Driver) start(ctx context.Context, s *stream) (err error) {
 	s.driver, s.arrived = d, make(chan struct{}, 1)
+	var abandoned []*stream
 	s.lease, err = call(ctx, d.lender, writes, func(db *session, lease *int64) error {
+		d.mu.Lock()
+		abandoned = slices.Clone(d.abandoned)
+		d.mu.Unlock()
+		for _, earlier := range abandoned {
+			earlier.leave(db)
+		}
 		if err := db.reclaim(); err != nil {
 			return err
 		}
@@ -154,9 +163,17 @@ func (d *Driver) start(ctx context.Context, s *stream) (err error) {
 	}
 	d.mu.Lock()
 	d.streams = append(d.streams, s)
+	d.abandoned = slices.DeleteFunc(d.abandoned, func(earlier *stream) bool { return slices.Contains(abandoned, earlier) })
 	d.mu.Unlock()
 	d.lender.wake()
 	return nil
+}
+
+// abandon lets the next stream begin with what s held, which later messages would overtake while its lease ran out.
+func (d *Driver) abandon(s *stream) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.abandoned = append(d.abandoned, s)
 }
 
 func (d *Driver) openStreams() []*stream {

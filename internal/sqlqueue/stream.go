@@ -108,18 +108,25 @@ func (s *stream) Close() error {
 	s.end(driver.ErrClosed)
 	ctx, cancel := context.WithTimeout(context.Background(), s.driver.dialect.CloseTimeout)
 	defer cancel()
-	return do(ctx, s.driver.lender, writes, func(db *session) {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		db.exec(`DELETE FROM tailrace_leases WHERE id = $1`, s.lease)
-		db.remove(s.acks)
-		// After a failure, a claim may have been committed without our knowing.
-		if errors.Is(s.err, driver.ErrClosed) && s.lent == len(s.acks)+len(s.releases) {
-			db.giveBack(s.queue, s.releases, s.lease)
-		} else {
-			db.giveBackAll(s.queue, s.lease)
-		}
-	})
+	err := do(ctx, s.driver.lender, writes, s.leave)
+	if err != nil {
+		s.driver.abandon(s)
+	}
+	return err
+}
+
+// leave ends the lease of a stream that has ended. Doing so again changes nothing.
+func (s *stream) leave(db *session) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	db.exec(`DELETE FROM tailrace_leases WHERE id = $1`, s.lease)
+	db.remove(s.acks)
+	// After a failure, a claim may have been committed without our knowing.
+	if errors.Is(s.err, driver.ErrClosed) && s.lent == len(s.acks)+len(s.releases) {
+		db.giveBack(s.queue, s.releases, s.lease)
+	} else {
+		db.giveBackAll(s.queue, s.lease)
+	}
 }
 
 // end stops the worker from serving the stream. Its lease then runs out, unless Close ends it.

@@ -248,6 +248,24 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		rig.Equal(t, "rows left behind", left, 0)
 	},
 
+	"OrderHoldsAcrossAnOutage": func(t *testing.T, d Database, broker *brokers.Broker) {
+		rig.Must(t, broker.Declare(t.Context(), Orders))
+		rig.Publish(t, broker, "orders", "first", "second")
+		begin := func() driver.Stream {
+			stream, err := broker.Driver().Consume(t.Context(), Orders, 1)
+			rig.Must(t, err)
+			delivery, err := stream.Next(t.Context())
+			rig.Must(t, err)
+			rig.Equal(t, "delivered", delivery.Message.ID, "first")
+			return stream
+		}
+		stream := begin()
+		d.exec(t, `ALTER TABLE tailrace_leases RENAME TO out_of_reach`)
+		rig.ErrorHas(t, stream.Close(), "tailrace_leases")
+		d.exec(t, `ALTER TABLE out_of_reach RENAME TO tailrace_leases`)
+		begin()
+	},
+
 	"DamagedRowBlocksNothing": func(t *testing.T, d Database, broker *brokers.Broker) {
 		rig.Must(t, broker.Declare(t.Context(), Orders))
 		rig.Publish(t, broker, "orders", "m")

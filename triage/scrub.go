@@ -43,7 +43,8 @@ func (r *redactor) scrubber() func(string) string {
 func withEscapes(texts []string) []string {
 	const longestQuoted = 16 << 10 // An error that is kept has no room for more.
 	for _, text := range texts {
-		if len(text) > longestQuoted || !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' || strings.ContainsRune(`"\<>&`, r) }) {
+		text = text[:min(len(text), longestQuoted)]
+		if !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' || strings.ContainsRune(`"\<>&`, r) }) {
 			continue
 		}
 		var plain strings.Builder

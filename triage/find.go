@@ -17,6 +17,8 @@ type FindOptions struct {
 	Queues []string
 	// Redaction also keeps the audit trail from being searched by business id, which could be a hidden value.
 	Redaction Redaction
+	// Around, if set, runs each parking queue's scan, for a caller whose scans take turns.
+	Around func(queue string, scan func() error) error
 }
 
 // Findings say what happened to a message.
@@ -64,8 +66,8 @@ func Find(ctx context.Context, broker *brokers.Broker, id string, options FindOp
 	}
 	// The trail has only a letter's latest trace, so the ids of parked letters are followed into it.
 	aliases := map[string]bool{id: true}
-	for _, queue := range queues {
-		conclude(queue, browse(ctx, broker, queue, Filter{}, func(letter *deadletter.Letter, _ *deadletter.Envelope) error {
+	search := func(queue string) error {
+		return browse(ctx, broker, queue, Filter{}, func(letter *deadletter.Letter, _ *deadletter.Envelope) error {
 			if !isKnownAs(letter, id, trace) {
 				return nil
 			}
@@ -76,7 +78,14 @@ func Find(ctx context.Context, broker *brokers.Broker, id string, options FindOp
 				found.Parked, aliases[letter.MessageID] = append(found.Parked, ParkedLetter{queue, hidden}), letter.MessageID != ""
 			}
 			return nil
-		}))
+		})
+	}
+	for _, queue := range queues {
+		if options.Around != nil {
+			conclude(queue, options.Around(queue, func() error { return search(queue) }))
+		} else {
+			conclude(queue, search(queue))
+		}
 	}
 	for _, trail := range trails {
 		changes, err := readTrail(ctx, broker, trail, func(l *ChangedLetter) bool {

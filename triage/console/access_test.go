@@ -143,6 +143,7 @@ func TestMounting(t *testing.T) {
 		v.get(folder + "base.css").is(http.StatusOK)
 	}
 	rig.Equal(t, "without the slash", v.get("stripped").Header().Get("Location"), "./stripped/")
+	rig.Equal(t, "with a token", v.get("stripped?token=x").Header().Get("Location"), "./stripped/?token=x")
 }
 
 func TestOnlyListedQueuesAreOpened(t *testing.T) {

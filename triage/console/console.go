@@ -117,6 +117,9 @@ func New(broker *brokers.Broker, config Config) (*Console, error) {
 	c.letters.init(c.work, keepIdle, slow)
 	c.searches.init(c.work, while, slow)
 	c.changes.init(c.work, while, slow)
+	// These hold whole letters, and each costs a scan that only a waiting page has use for.
+	c.letters.most, c.letters.neglect = 2*pageSize, quick
+	c.searches.most, c.searches.neglect = 8, quick
 	c.findings.init(c.work, while, quick)
 	return c, nil
 }
@@ -190,11 +193,12 @@ func (c *Console) serve(r *request) error {
 	if method == http.MethodGet && serveAsset(r) { // They hold no secret, and the page that refuses a user needs them.
 		return nil
 	}
+	// This comes before the cookie is set, which would otherwise cover the folder above.
+	if asked, err := url.ParseRequestURI(r.RequestURI); r.URL.Path == "" && err == nil && !strings.HasSuffix(asked.Path, "/") {
+		return r.redirect("./" + path.Base(asked.EscapedPath()) + strings.TrimSuffix("/?"+asked.RawQuery, "?"))
+	}
 	if err := c.admit(r); err != nil {
 		return err
-	}
-	if asked, err := url.ParseRequestURI(r.RequestURI); r.URL.Path == "" && err == nil && !strings.HasSuffix(asked.Path, "/") {
-		return r.redirect("./" + path.Base(asked.EscapedPath()) + "/")
 	}
 	route, found := routes[method+" "+r.page]
 	switch {

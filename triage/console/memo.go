@@ -12,6 +12,10 @@ import (
 type memo[T any] struct {
 	work            *background
 	maxAge, timeout time.Duration
+	// most bounds the questions that are kept.
+	most int
+	// neglect, if set, is how long a question is pursued after it was last asked.
+	neglect time.Duration
 
 	mu        sync.Mutex
 	questions map[string]*question[T]
@@ -21,6 +25,8 @@ type question[T any] struct {
 	last answer[T]
 	// asking is closed when the answer is in, and nil when none is expected.
 	asking chan struct{}
+	// giveUp ends the asking when it is neglected.
+	giveUp *time.Timer
 }
 
 type answer[T any] struct {
@@ -42,7 +48,7 @@ const (
 var errBusy = errors.New("the console has too much to do; try again in a moment")
 
 func (m *memo[T]) init(work *background, maxAge, timeout time.Duration) {
-	m.work, m.maxAge, m.timeout, m.questions = work, maxAge, timeout, map[string]*question[T]{}
+	m.work, m.maxAge, m.timeout, m.most, m.questions = work, maxAge, timeout, mostQuestions, map[string]*question[T]{}
 }
 
 func (m *memo[T]) isFresh(q *question[T]) bool {
@@ -65,7 +71,7 @@ func (m *memo[T]) get(ctx context.Context, key string, ask func(context.Context)
 	}
 	if q.asking == nil {
 		q.asking = make(chan struct{})
-		m.work.start(func(ctx context.Context) {
+		stop := m.work.start(func(ctx context.Context) {
 			ctx, cancel := context.WithTimeout(ctx, m.timeout)
 			defer cancel()
 			value, err := ask(ctx)
@@ -74,6 +80,11 @@ func (m *memo[T]) get(ctx context.Context, key string, ask func(context.Context)
 			close(q.asking)
 			q.last, q.asking = answer[T]{value: value, err: err, at: time.Now()}, nil
 		})
+		if m.neglect > 0 {
+			q.giveUp = time.AfterFunc(m.neglect, stop)
+		}
+	} else if q.giveUp != nil {
+		q.giveUp.Reset(m.neglect)
 	}
 	asking := q.asking
 	m.mu.Unlock()
@@ -92,7 +103,19 @@ func (m *memo[T]) add(key string) *question[T] {
 	maps.DeleteFunc(m.questions, func(_ string, q *question[T]) bool {
 		return q.asking == nil && time.Since(q.last.at) > m.maxAge+time.Minute
 	})
-	if len(m.questions) < mostQuestions {
+	if len(m.questions) >= m.most {
+		var oldest *question[T]
+		var oldestKey string
+		for other, q := range m.questions {
+			if q.asking == nil && (oldest == nil || q.last.at.Before(oldest.last.at)) {
+				oldest, oldestKey = q, other
+			}
+		}
+		if oldest != nil {
+			delete(m.questions, oldestKey)
+		}
+	}
+	if len(m.questions) < m.most {
 		m.questions[key] = &question[T]{}
 	}
 	return m.questions[key]

@@ -3,6 +3,7 @@ package console
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/http"
 	"slices"
 	"strings"
@@ -47,7 +48,17 @@ func (c *Console) search(ctx context.Context, id string) (findPage, error) {
 		return findPage{}, err
 	}
 	defer c.searching.Release(1)
-	found, err := triage.Find(ctx, c.broker, id, triage.FindOptions{Queues: c.config.Queues, Redaction: c.config.Redaction})
+	found, err := triage.Find(ctx, c.broker, id, triage.FindOptions{
+		Queues: c.config.Queues, Redaction: c.config.Redaction,
+		Around: func(queue string, scan func() error) error {
+			const patience = 20 * time.Second // A replay may keep its turn for hours.
+			waiting, cancel := context.WithTimeout(ctx, patience)
+			defer cancel()
+			scanErr := errors.New("the console is busy with it")
+			_ = c.desk(queue).inTurn(waiting, func() error { scanErr = scan(); return nil })
+			return scanErr
+		},
+	})
 	more := max(0, len(found.Parked)-pageSize)
 	found.Parked, found.Changes = slices.Clone(found.Parked[:len(found.Parked)-more]), newestFirst(found.Changes)
 	for _, parked := range found.Parked {

@@ -17,7 +17,7 @@ import (
 
 func (a *app) moveCommand() *cobra.Command {
 	var targetURL string
-	var backlog bool
+	var backlog, noGroup bool
 	var sub brokers.Subscription
 	command := &cobra.Command{
 		Use:   "move {QUEUE [ID...] | --backlog TOPIC} --to-broker URL",
@@ -37,6 +37,8 @@ and retries keep their attempts and due times. Stop or pause its consumers first
 	command.Flags().StringVar(&targetURL, "to-broker", "", "the other broker's `URL` (default $TAILRACE_TO_BROKER)")
 	command.Flags().BoolVar(&backlog, "backlog", false, "move a subscription's ready messages and waiting retries, and not letters")
 	command.Flags().StringVar(&sub.Group, "group", "", "with --backlog, the route's `GROUP`")
+	command.Flags().BoolVar(&noGroup, "no-group", false, "with --backlog, say that a TOPIC with a dot is one, and not <topic>.<group>")
+	command.MarkFlagsMutuallyExclusive("group", "no-group")
 	command.Flags().StringVar(&sub.Queue, "queue", "", "with --backlog, the route's `QUEUE`, if it names its own")
 	command.Flags().StringVar(&sub.RetryQueue, "retry-queue", "", "with --backlog, the route's RetryQueue, if it names its own `PREFIX`")
 	command.Flags().StringVar(&sub.DeadLetterQueue, "dead-letter-queue", "", "with --backlog, the route's parking `QUEUE`, if it names its own")
@@ -55,6 +57,8 @@ and retries keep their attempts and due times. Stop or pause its consumers first
 			return usagef("a memory broker ends with this command, and would take the messages with it")
 		case backlog && len(args) > 1:
 			return usagef("unexpected argument %q", args[1])
+		case backlog && strings.Contains(args[0], ".") && sub.Group+sub.Queue == "" && !noGroup: // The target would subscribe to the wrong topic.
+			return usagef("%q may be a topic and a group; pass the topic with --group, or --no-group", args[0])
 		case !backlog && sub.Group+sub.Queue+sub.RetryQueue+sub.DeadLetterQueue != "":
 			return usagef("--group and the queue names go with --backlog; letters are named by their parking queue")
 		}

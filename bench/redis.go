@@ -25,7 +25,7 @@ func onRedis(measure measure) float64 {
 	ctx, client, topic := context.Background(), redisClient(), "bench-"+rand.Text()[:8]
 	defer client.Close()
 	defer func() { must(client.Del(ctx, get(client.Keys(ctx, "*"+topic+"*").Result())...).Err()) }()
-	broker := get(redis.Open(ctx, client, redis.Config{}))
+	broker := get(redis.New(ctx, client, redis.Config{}))
 	defer broker.Close()
 	must(broker.Declare(ctx, brokers.Subscription{Topic: topic}))
 	return measure(broker, topic)

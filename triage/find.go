@@ -21,8 +21,8 @@ type FindOptions struct {
 	Around func(queue string, scan func() error) error
 }
 
-// Findings say what happened to a message.
-type Findings struct {
+// Found says what happened to a message.
+type Found struct {
 	// Parked has its letters, up to 1,000.
 	Parked []ParkedLetter `json:"parked"`
 	// Changes are what operators did to it, oldest first.
@@ -44,8 +44,8 @@ const maxFound = 1000
 
 // Find searches the parking queues and the audit trail for a letter id, message id, trace
 // id (or traceparent), business id or correlation id. It fails only if it can search nothing.
-func Find(ctx context.Context, broker *brokers.Broker, id string, options FindOptions) (Findings, error) {
-	found := Findings{Parked: []ParkedLetter{}, Changes: []Change{}, Searched: []string{}, Unseen: []string{}}
+func Find(ctx context.Context, broker *brokers.Broker, id string, options FindOptions) (Found, error) {
+	found := Found{Parked: []ParkedLetter{}, Changes: []Change{}, Searched: []string{}, Unseen: []string{}}
 	if id == "" {
 		return found, errors.New("the id to find is empty")
 	}

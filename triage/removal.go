@@ -90,25 +90,25 @@ func (s *Selection) Save(ctx context.Context, out io.Writer) error {
 	return err
 }
 
-// DiscardOptions need Save or NoCopy, unless the selection has been saved.
+// DiscardOptions need Save or NoSave, unless the selection has been saved.
 type DiscardOptions struct {
 	// Save gets the letters as Export writes them, before they are removed. If it has
 	// a method Sync, as a file does, that is called first too.
 	Save io.Writer
 	// SavedAs names the copy in the audit trail.
 	SavedAs string
-	// NoCopy waives the copy: the letters are gone for good.
-	NoCopy   bool
+	// NoSave waives the copy: the letters are gone for good.
+	NoSave   bool
 	Operator Operator
 }
 
 // Discard removes the letters. The tally is valid even with an error.
 func (s *Selection) Discard(ctx context.Context, options DiscardOptions) (Tally, error) {
 	detail := "without a copy"
-	if options.Save != nil || s.saved && !options.NoCopy {
+	if options.Save != nil || s.saved && !options.NoSave {
 		detail = "saved to " + cmp.Or(options.SavedAs, "a file")
-	} else if !options.NoCopy {
-		return Tally{}, errors.New("discarding needs Save, or NoCopy to waive it")
+	} else if !options.NoSave {
+		return Tally{}, errors.New("discarding needs Save, or NoSave to waive it")
 	}
 	return s.remove(ctx, options.Operator, "discard", detail, func(page parcel, audit *recorder) (parcel, error) {
 		if options.Save != nil {

@@ -113,9 +113,9 @@ func TestNothingIsDiscardedWithoutItsCopyAndItsRecord(t *testing.T) {
 	unrecorded := triage.Operator{NoAudit: true}
 	rig.ErrorHas(t, discard(triage.DiscardOptions{Operator: unrecorded}, 0), "needs Save")
 	rig.ErrorHas(t, discard(triage.DiscardOptions{Save: fullDisk{io.Discard}, Operator: unrecorded}, 0), "the disk is full")
-	rig.Equal(t, "refused", errors.Is(discard(triage.DiscardOptions{NoCopy: true}, 0), triage.ErrNoAudit), true)
+	rig.Equal(t, "refused", errors.Is(discard(triage.DiscardOptions{NoSave: true}, 0), triage.ErrNoAudit), true)
 	rig.Equal(t, "letters", len(rig.Letters(t, broker, "orders.dlq")), 3)
 
-	rig.Must(t, discard(triage.DiscardOptions{NoCopy: true, Operator: unrecorded}, 1))
+	rig.Must(t, discard(triage.DiscardOptions{NoSave: true, Operator: unrecorded}, 1))
 	rig.Equal(t, "left", rig.OnlyLetter(t, broker, "orders.dlq").MessageID, "later-000000")
 }

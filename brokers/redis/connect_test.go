@@ -112,10 +112,10 @@ func TestClusterIsRefusedByName(t *testing.T) {
 		"Redis Cluster is not supported": goredis.NewClusterClient(&goredis.ClusterOptions{Addrs: []string{address}}),
 		"Ring is not supported":          goredis.NewRing(&goredis.RingOptions{}),
 	} {
-		_, err := redis.Open(t.Context(), client, redis.Config{})
+		_, err := redis.New(t.Context(), client, redis.Config{})
 		rig.ErrorHas(t, errors.Join(err, client.Close()), cause)
 	}
-	_, err := redis.Open(t.Context(), nil, redis.Config{})
+	_, err := redis.New(t.Context(), nil, redis.Config{})
 	rig.ErrorHas(t, err, "nil")
 }
 
@@ -125,7 +125,7 @@ func TestAFailoverClientFindsThePrimary(t *testing.T) {
 	rig.Refused(t, "redis://"+sentinel, "NewFailoverClient")
 	client := goredis.NewFailoverClient(&goredis.FailoverOptions{MasterName: "main", SentinelAddrs: []string{sentinel}})
 	defer client.Close()
-	broker, err := redis.Open(t.Context(), client, redis.Config{Prefix: e.Prefix})
+	broker, err := redis.New(t.Context(), client, redis.Config{Prefix: e.Prefix})
 	rig.Must(t, err)
 	defer broker.Close()
 	s := rig.Start(t, broker, orders, rig.Fail(errDown))

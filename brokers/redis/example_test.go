@@ -11,10 +11,10 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/redis"
 )
 
-func ExampleOpen() {
+func ExampleNew() {
 	client := goredis.NewClient(&goredis.Options{Addr: "redis.example.com:6379"})
 	defer client.Close()
-	broker, err := redis.Open(context.Background(), client, redis.Config{Prefix: "shop:"})
+	broker, err := redis.New(context.Background(), client, redis.Config{Prefix: "shop:"})
 	if err != nil {
 		log.Panic(err)
 	}

@@ -296,7 +296,7 @@ func TestAnUnconfirmedSendIsAnErrorAndIsNotRepeated(t *testing.T) {
 	var deaf atomic.Bool
 	client := goredis.NewClient(&goredis.Options{Addr: e.Address, MaxRetries: 5, Dialer: deafDialer(&deaf)})
 	defer client.Close()
-	broker, err := redis.Open(t.Context(), client, redis.Config{Prefix: e.Prefix})
+	broker, err := redis.New(t.Context(), client, redis.Config{Prefix: e.Prefix})
 	rig.Must(t, err)
 	deaf.Store(true)
 	rig.ErrorHas(t, broker.Publish("orders", message.NewMessage("unconfirmed", nil)), "EOF")

@@ -43,13 +43,13 @@ type Config struct {
 	Keep time.Duration
 }
 
-// Open connects to the server that client does, with its credentials, TLS and
+// New connects to the server that client does, with its credentials, TLS and
 // dialer. The client must be for one server, or from NewFailoverClient: those for
 // Cluster and Ring are refused. ctx covers only connecting.
 //
 // The broker makes connections of its own, on which go-redis repeats no command.
 // It leaves the client's pool and hooks alone, and never closes it.
-func Open(ctx context.Context, client goredis.UniversalClient, config Config) (*brokers.Broker, error) {
+func New(ctx context.Context, client goredis.UniversalClient, config Config) (*brokers.Broker, error) {
 	switch client := client.(type) {
 	case *goredis.Client:
 		if client != nil {
@@ -107,7 +107,7 @@ func (r *redis) greet(ctx context.Context) error {
 	case server["mode"] == "cluster":
 		return errCluster
 	case server["mode"] == "sentinel":
-		return errors.New("it is a Sentinel; pass a client from NewFailoverClient to redis.Open")
+		return errors.New("it is a Sentinel; pass a client from NewFailoverClient to redis.New")
 	case n < oldestMajor:
 		return fmt.Errorf("its version is %q; Tailrace needs Redis %d or later", server["version"], oldestMajor)
 	}

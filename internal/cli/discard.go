@@ -28,19 +28,19 @@ is removed, and 'tailrace import' brings it back. It shows its plan and asks, un
 	}
 	filters, flags := addFilterFlags(command), addChangeFlags(command)
 	command.Flags().StringVar(&options.SavedAs, "save", "", "write the letters to this new `FILE` first")
-	command.Flags().BoolVar(&options.NoCopy, "no-save", false, "keep no copy: the letters are gone for good")
+	command.Flags().BoolVar(&options.NoSave, "no-save", false, "keep no copy: the letters are gone for good")
 	command.RunE = func(command *cobra.Command, args []string) error {
 		filter, err := filters.parse(command, args[1:])
 		switch {
 		case err != nil:
 			return err
-		case options.NoCopy == (options.SavedAs != "") && (options.NoCopy || !flags.dryRun):
+		case options.NoSave == (options.SavedAs != "") && (options.NoSave || !flags.dryRun):
 			return usagef("pass either --save FILE, or --no-save to lose the letters for good")
 		case options.SavedAs == "-":
 			return usagef("--save needs a file, which can be flushed to disk before each letter is removed")
 		}
 		where := ", with no copy"
-		if !options.NoCopy {
+		if !options.NoSave {
 			where = ", saved in " + safetext.Line(cmp.Or(options.SavedAs, "a file"))
 		}
 		if _, err := os.Lstat(options.SavedAs); err == nil {
@@ -51,7 +51,7 @@ is removed, and 'tailrace import' brings it back. It shows its plan and asks, un
 			return err
 		}
 		return a.remove(ctx, args[0], filter, flags, removal{"discard", "discarded", where, func(s *triage.Selection) (triage.Tally, error) {
-			if options.Operator = *flags.operator; !options.NoCopy {
+			if options.Operator = *flags.operator; !options.NoSave {
 				file, err := createNew(options.SavedAs)
 				if err != nil {
 					return triage.Tally{}, err

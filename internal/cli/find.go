@@ -54,7 +54,7 @@ any such place, or if it finds nothing.`,
 	return command
 }
 
-func (a *app) printFindings(found *triage.Findings) {
+func (a *app) printFindings(found *triage.Found) {
 	for _, change := range found.Changes {
 		for _, letter := range change.Letters {
 			line := fmt.Sprintf("%s  %s by %s: letter %s of message %s in %s", formatTime(change.At, time.RFC3339),

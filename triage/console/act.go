@@ -164,7 +164,7 @@ func (c *Console) run(r *request) error {
 		case j.Action == discard && !j.Saved && !r.PostForm.Has("no-copy"):
 			err = refuse(http.StatusConflict, "Save a copy first", "Download the letters, or tick the box that says you need no copy.")
 		default:
-			change := j.change(triage.DiscardOptions{NoCopy: !j.Saved, SavedAs: "a download", Operator: c.operator(r)})
+			change := j.change(triage.DiscardOptions{NoSave: !j.Saved, SavedAs: "a download", Operator: c.operator(r)})
 			j.begin(c.work, running, finished, func(ctx context.Context) error {
 				return j.desk.inTurn(ctx, func() error {
 					defer c.forget()

@@ -15,7 +15,7 @@ import (
 
 type findPage struct {
 	ID string
-	triage.Findings
+	triage.Found
 	// More counts the parked letters that are not shown.
 	More int
 	At   time.Time

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -43,16 +44,32 @@ type scan struct {
 	renewVia  *string
 	persist   bool
 
-	channel *amqp.Channel
-	acker   *acker
+	// holds are in the order of their letters. A new one begins after perHold.
+	holds   []*hold
+	perHold int
 	pages   int
 	// kept is the depth that the queue will have once everything is back.
 	kept   int
 	locked bool
-	// closed says why the broker closed the channel, as at its consumer timeout.
-	closed <-chan *amqp.Error
 	// unseen is set if someone else held letters at the start.
 	unseen error
+}
+
+// hold is a channel with some of a scan's letters. To acknowledge one, RabbitMQ walks
+// past every earlier letter that its channel still has, so one channel would take quadratic time.
+type hold struct {
+	channel *amqp.Channel
+	acker   *acker
+	// closed says why the broker closed the channel, as at its consumer timeout.
+	closed <-chan *amqp.Error
+	// taken belongs to take, and acked to visitPage.
+	taken, acked int
+}
+
+// heldPage is deliveries with their hold.
+type heldPage struct {
+	deliveries []amqp.Delivery
+	*hold
 }
 
 func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
@@ -98,17 +115,17 @@ func (s *scan) visitPages(ctx, grace context.Context, remaining int, mode driver
 	const pagesOnDemand = 2
 	var ahead sync.WaitGroup
 	defer ahead.Wait()
-	var next []amqp.Delivery
+	var next heldPage
 	var nextErr error
 	for size, visited, taken := firstPage, 0, false; err == nil && remaining > 0; visited++ {
 		if !taken {
 			next, nextErr = s.take(min(size, remaining))
 		}
 		page, takeErr := next, nextErr
-		if len(page) == 0 {
+		if len(page.deliveries) == 0 {
 			return remaining, takeErr
 		}
-		next, remaining, size = nil, remaining-len(page), nextPageSize(page)
+		next, remaining, size = heldPage{}, remaining-len(page.deliveries), nextPageSize(page.deliveries)
 		if taken = takeErr == nil && remaining > 0 && visited >= pagesOnDemand; taken {
 			ahead.Go(func() { next, nextErr = s.take(min(size, remaining)) })
 		}
@@ -116,7 +133,7 @@ func (s *scan) visitPages(ctx, grace context.Context, remaining int, mode driver
 		ahead.Wait()
 		err = cmp.Or(takeErr, visitErr, ctx.Err())
 	}
-	if len(next) > 0 { // Nobody wants it, but taking it has worn it as much.
+	if len(next.deliveries) > 0 { // Nobody wants it, but taking it has worn it as much.
 		err = cmp.Or(s.visitPage(grace, next, driver.Browse, func([]deadletter.Envelope) ([]int, error) { return nil, nil }), err)
 	}
 	return remaining, err
@@ -148,27 +165,48 @@ func (s *scan) prepare(ctx context.Context) (depth int, err error) {
 	if err := s.planRenewal(ctx); err != nil {
 		return 0, err
 	}
-	if s.channel, err = s.admin.conn.Channel(); err == nil {
-		s.closed = s.channel.NotifyClose(make(chan *amqp.Error, 1))
-		s.acker = newAcker(s.channel)
-		s.acker.setWindow(4 * maxPage)
+	const mostHolds, shareOfChannels = 64, 4
+	s.perHold = max(maxPage/2, 1+depth/min(mostHolds, max(1, int(s.admin.conn.Config.ChannelMax)/shareOfChannels)))
+	return depth, nil
+}
+
+func (s *scan) currentHold() (*hold, error) {
+	if len(s.holds) > 0 && s.holds[len(s.holds)-1].taken < s.perHold {
+		return s.holds[len(s.holds)-1], nil
 	}
-	return depth, err
+	channel, err := s.admin.conn.Channel()
+	if err != nil {
+		return nil, err
+	}
+	h := &hold{channel: channel, acker: newAcker(channel), closed: channel.NotifyClose(make(chan *amqp.Error, 1))}
+	h.acker.setWindow(4 * maxPage)
+	s.holds = append(s.holds, h)
+	return h, nil
 }
 
 // take receives up to n messages, and no more: each one costs a delivery.
-func (s *scan) take(n int) (page []amqp.Delivery, err error) {
+func (s *scan) take(n int) (heldPage, error) {
+	h, err := s.currentHold()
+	if err != nil {
+		return heldPage{}, fmt.Errorf("cannot read %q: %w", s.queue, err)
+	}
+	page, err := s.consume(h.channel, n)
+	h.taken += len(page)
+	return heldPage{page, h}, err
+}
+
+func (s *scan) consume(channel *amqp.Channel, n int) (page []amqp.Delivery, err error) {
 	s.pages++
 	tag := "tailrace-scan-" + strconv.Itoa(s.pages)
-	if err := s.channel.Qos(n, 0, false); err != nil {
+	if err := channel.Qos(n, 0, false); err != nil {
 		return nil, err
 	}
-	deliveries, err := s.channel.Consume(s.queue, tag, false, false, false, false, nil)
+	deliveries, err := channel.Consume(s.queue, tag, false, false, false, false, nil)
 	if err != nil {
 		return nil, fmt.Errorf("cannot read %q: %w", s.queue, err)
 	}
-	page, err = s.receive(deliveries, n)
-	if err := s.channel.Cancel(tag, false); err != nil {
+	page, err = s.receive(channel, deliveries, n)
+	if err := channel.Cancel(tag, false); err != nil {
 		return nil, fmt.Errorf("lost the connection while reading %q: %w", s.queue, err)
 	}
 	for delivery := range deliveries {
@@ -177,7 +215,7 @@ func (s *scan) take(n int) (page []amqp.Delivery, err error) {
 	return page, err
 }
 
-func (s *scan) receive(deliveries <-chan amqp.Delivery, n int) ([]amqp.Delivery, error) {
+func (s *scan) receive(channel *amqp.Channel, deliveries <-chan amqp.Delivery, n int) ([]amqp.Delivery, error) {
 	page := make([]amqp.Delivery, 0, n)
 	check := time.NewTicker(quietPeriod)
 	defer check.Stop()
@@ -195,7 +233,7 @@ func (s *scan) receive(deliveries <-chan amqp.Delivery, n int) ([]amqp.Delivery,
 			}
 			// The rest may be on its way, or gone to another reader or by its TTL. Asking
 			// on this channel puts the answer behind whatever is on its way.
-			state, err := s.channel.QueueDeclarePassive(s.queue, true, false, false, false, nil)
+			state, err := channel.QueueDeclarePassive(s.queue, true, false, false, false, nil)
 			switch quiet := time.Since(since); {
 			case err != nil:
 				return page, err
@@ -209,23 +247,31 @@ func (s *scan) receive(deliveries <-chan amqp.Delivery, n int) ([]amqp.Delivery,
 	return page, nil
 }
 
-func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.ScanMode, visit driver.Visitor) error {
+func (s *scan) visitPage(ctx context.Context, held heldPage, mode driver.ScanMode, visit driver.Visitor) error {
+	page := held.deliveries
 	messages := make([]deadletter.Envelope, len(page))
 	for i := range page {
 		messages[i] = fromParked(&page[i])
 	}
 	remove, visitErr := visit(messages)
 	removed := make([]bool, len(page))
+	defer func() { // In order, so that one frame can cover many.
+		for i := range page {
+			if removed[i] {
+				held.acked++
+				held.acker.Ack(page[i].DeliveryTag)
+			}
+		}
+	}()
 	if mode == driver.Take {
 		for _, i := range remove {
 			removed[i] = true
 			s.kept--
-			s.acker.Ack(page[i].DeliveryTag)
 		}
 	}
 
 	var renewals outgoing
-	var renewed []uint64
+	var renewed []int
 	for i := range page {
 		if removed[i] {
 			continue
@@ -234,7 +280,7 @@ func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.
 			message := fromParked(&page[i]) // The visitor may have changed its own.
 			copied := toCopy(&message, s.rabbit.maxHeaderBytes()-readerReserve, copyOptions{persist: s.persist, toBack: true})
 			renewals.messages, renewals.errs = append(renewals.messages, copied), append(renewals.errs, nil)
-			renewed = append(renewed, page[i].DeliveryTag)
+			renewed = append(renewed, i)
 		}
 	}
 	if len(renewed) == 0 {
@@ -242,9 +288,9 @@ func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.
 	}
 	s.rabbit.publish(ctx, *s.renewVia, s.queue, &renewals, untried)
 	var renewErr error
-	for i, tag := range renewed {
+	for i, index := range renewed {
 		if renewals.errs[i] == nil {
-			s.acker.Ack(tag)
+			removed[index] = true
 		} else {
 			renewErr = fmt.Errorf("stopped, as letters cannot be put back in %q without wearing them out: %w", s.queue, renewals.errs[i])
 		}
@@ -255,21 +301,47 @@ func (s *scan) visitPage(ctx context.Context, page []amqp.Delivery, mode driver.
 // finish puts back what is held, and waits until the next scan would find it.
 // It fails if the broker took the letters back first.
 func (s *scan) finish() (err error) {
-	if s.channel != nil {
-		s.acker.finish()
-		_ = s.channel.Close() // Closing the connection has the same effect.
-		if reason := <-s.closed; reason != nil && reason.Code == amqp.PreconditionFailed && strings.Contains(reason.Reason, "timed out") {
+	s.putBack()
+	for _, h := range s.holds {
+		_ = h.channel.Close() // Closing the connection has the same effect.
+		if reason := <-h.closed; reason != nil && reason.Code == amqp.PreconditionFailed && strings.Contains(reason.Reason, "timed out") {
 			err = fmt.Errorf("%w: reading %q took longer than RabbitMQ's consumer_timeout, so it took the letters back, "+
 				"perhaps with some that were just removed; raise that, or work on fewer at a time", driver.ErrIncomplete, s.queue)
 		} else if reason != nil && !reason.Server {
 			err = fmt.Errorf("the scan of %q was cut short: %w", s.queue, closeReason(reason))
 		}
-		for deadline := time.Now().Add(closeTimeout + time.Duration(s.kept)*50*time.Microsecond); time.Now().Before(deadline); time.Sleep(scanPoll) {
-			if depth, exists, _ := s.admin.depth(s.queue); !exists || depth >= s.kept {
-				break
-			}
-		}
 	}
 	s.unlock()
 	return err
+}
+
+// putBack returns the held letters, and waits for them. A channel that is ahead of its quorum
+// queue buffers acknowledgements, and drops them when it closes. So one that has sent any stays
+// open, and returns its letters through the same buffer: once they are back, it is empty.
+func (s *scan) putBack() {
+	if len(s.holds) == 0 {
+		return
+	}
+	for _, h := range s.holds {
+		h.acker.finish()
+	}
+	want := s.kept
+	if slices.ContainsFunc(s.holds, func(h *hold) bool { return h.acked > 0 && h.acked < h.taken }) {
+		want, _, _ = s.admin.depth(s.queue) // Letters that came meanwhile must not pass for returned ones.
+		for _, h := range s.holds {
+			want += h.taken - h.acked
+		}
+	}
+	for _, h := range s.holds {
+		if h.acked == 0 {
+			_ = h.channel.Close()
+		} else if h.acked < h.taken {
+			_ = h.channel.Nack(0, true, true) // If the channel is closed, finish says why.
+		}
+	}
+	for deadline := time.Now().Add(closeTimeout + time.Duration(want)*50*time.Microsecond); time.Now().Before(deadline); time.Sleep(scanPoll) {
+		if depth, exists, _ := s.admin.depth(s.queue); !exists || depth >= want {
+			break
+		}
+	}
 }

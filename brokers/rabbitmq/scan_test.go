@@ -11,6 +11,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
@@ -159,5 +160,34 @@ func TestReplayOfABrokerDeathReachesOnlyItsQueue(t *testing.T) {
 		again, err := triage.List(t.Context(), broker, "dead", triage.Filter{IDs: []string{"rejected"}})
 		rig.Must(t, err)
 		rig.Equal(t, "attempts, replays and events", [3]int{int(again[0].Attempts), again[0].Replays, len(again[0].History)}, [3]int{1, 1, 3})
+	})
+}
+
+func TestLettersRemovedFromAmongOthersStayRemoved(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		broker := host.Open(t)
+		// Short scans end while their acknowledgements are still buffered, and the long one uses several channels.
+		for round, n := range []int{600, 600, 600, 4000} {
+			queue, letters := fmt.Sprint("orders-", round), make([]deadletter.Envelope, n)
+			for i, id := range rig.IDs("m", n) {
+				letters[i].ID = id
+			}
+			rig.Park(t, broker, queue, letters...)
+			var kept, left []string
+			rig.Must(t, broker.Driver().Scan(t.Context(), queue+".dlq", driver.Take, func(page []deadletter.Envelope) (remove []int, _ error) {
+				for i := range page {
+					if i%3 == 1 {
+						remove = append(remove, i)
+					} else {
+						kept = append(kept, page[i].ID)
+					}
+				}
+				return remove, nil
+			}))
+			for _, letter := range rig.Letters(t, broker, queue+".dlq") {
+				left = append(left, letter.MessageID)
+			}
+			rig.Equal(t, "left", slices.Sorted(slices.Values(left)), slices.Sorted(slices.Values(kept)))
+		}
 	})
 }

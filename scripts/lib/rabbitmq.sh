@@ -50,6 +50,9 @@ enter() {
   local loopback='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}'
   # The +sbwt flags stop idle schedulers from spinning on a small machine.
   export RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none $loopback"
+  # 3.10 reserves three file handles for each quorum queue, out of the 1,024 that its Erlang
+  # build reports, and would accept no connection once there were about 300 queues.
+  [ "$name" != rabbitmq3 ] || RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS+=' -rabbit file_handles_high_watermark 20000'
   export RABBITMQ_CTL_ERL_ARGS=$loopback
 }
 

@@ -80,6 +80,12 @@ func (c *consumer) check(t *testing.T, tailrace command) {
 		tailrace.expect(false, "reaches every group; pass --fan-out", replay...)
 		replay = append(replay, "--fan-out")
 	}
+	// These parking queues are not named after their origins.
+	if strings.HasSuffix(c.parkedIn, "-errors") || strings.HasSuffix(c.parkedIn, "-failures") {
+		tailrace.expect(false, "name it with --origin", replay...)
+		origin, _, _ := strings.Cut(c.origin, "[")
+		replay = append(replay, "--origin", origin)
+	}
 	// The same number of attempts shows that the framework took the copy for a new message.
 	tailrace.expect(true, "replayed 1 letter", replay...)
 	c.checkLetter(t, tailrace.awaitLetter(c.parkedIn, 1))

@@ -167,7 +167,7 @@ func TestUntouchedDuplicatesHaveNotComeBack(t *testing.T) {
 
 func TestReceipts(t *testing.T) {
 	t.Run("one group fails a topic's wave while its retries still wait", func(t *testing.T) {
-		broker := everybroker.Open(t, everybroker.SQLite(t))
+		broker := rig.Open(t, everybroker.SQLite(t))
 		parkCause(t, broker, "m", deadletter.Exhausted, 200)
 		rig.Start(t, broker, router.Route{Topic: "events"}, rig.Succeed)
 		rig.Start(t, broker, router.Route{Topic: "events", Group: "billing"}, rig.Fail(middleware.RetryAfter(brokers.ErrClosed, time.Hour)))
@@ -176,7 +176,7 @@ func TestReceipts(t *testing.T) {
 		rig.Equal(t, "verdicts", verdicts(report), []string{"failed after 4 of 200"})
 	})
 	t.Run("a handler that hangs is silent, though its backlog drains", func(t *testing.T) {
-		broker, release := everybroker.Open(t, everybroker.SQLite(t)), make(chan struct{})
+		broker, release := rig.Open(t, everybroker.SQLite(t)), make(chan struct{})
 		defer close(release)
 		parkCause(t, broker, "m", deadletter.Exhausted, 200)
 		rig.Start(t, broker, router.Route{Topic: "orders"}, func(*message.Message) error { <-release; return nil })
@@ -185,7 +185,7 @@ func TestReceipts(t *testing.T) {
 		rig.Equal(t, "verdicts", verdicts(report), []string{"silent after 4 of 200"})
 	})
 	t.Run("a handler that breaks later is stopped then", func(t *testing.T) {
-		broker := everybroker.Open(t, everybroker.SQLite(t))
+		broker := rig.Open(t, everybroker.SQLite(t))
 		parkCause(t, broker, "m", deadletter.Exhausted, 1000)
 		rig.Start(t, broker, router.Route{Topic: "orders"}, func(msg *message.Message) error {
 			if msg.UUID >= "m-000028" {

@@ -90,7 +90,7 @@ func TestAnExistingConsumerCarriesOn(t *testing.T) {
 
 	adopting := orders
 	adopting.Queue = "billing"
-	old, fresh := rig.Start(t, broker, adopting, rig.Succeed), rig.Start(t, open(t, url+"?start=end"), orders, rig.Succeed)
+	old, fresh := rig.Start(t, broker, adopting, rig.Succeed), rig.Start(t, rig.Open(t, url+"?start=end"), orders, rig.Succeed)
 	rig.Publish(t, broker, "orders", "new")
 	rig.Equal(t, "the adopted consumer's", old.AwaitHandled(2).HandledIDs(), []string{"new", "next"})
 	rig.Equal(t, "those of one that starts at the end", fresh.AwaitHandled(1).Handled, []string{"new"})

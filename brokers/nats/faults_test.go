@@ -247,13 +247,13 @@ func TestOrderHoldsAcrossCutConnections(t *testing.T) {
 	route := orders
 	route.Ordered, route.Concurrency = true, 1
 	var calls atomic.Int32
-	s := rig.Start(t, open(t, "nats://"+proxy.Address), route, func(*message.Message) error {
+	s := rig.Start(t, rig.Open(t, "nats://"+proxy.Address), route, func(*message.Message) error {
 		if n := calls.Add(1); n%100 == 0 && n <= 500 {
 			proxy.Cut()
 		}
 		return nil
 	})
-	rig.Publish(t, open(t, server.URL), "orders", ids...)
+	rig.Publish(t, rig.Open(t, server.URL), "orders", ids...)
 	var firsts []string
 	for _, id := range s.Await("every message", func(r rig.Record) bool { return len(slices.Compact(r.HandledIDs())) == len(ids) }).Handled {
 		if !slices.Contains(firsts, id) {
@@ -266,7 +266,7 @@ func TestOrderHoldsAcrossCutConnections(t *testing.T) {
 func TestBufferedMessagesOutlastTheirLease(t *testing.T) {
 	url, _, plain := setUp(t)
 	const lease = 4 * time.Second
-	broker, route := open(t, url+"?ack_wait="+lease.String()), orders
+	broker, route := rig.Open(t, url+"?ack_wait="+lease.String()), orders
 	route.Concurrency = 1
 	began := time.Now()
 	s := rig.Start(t, broker, route, func(*message.Message) error {
@@ -285,7 +285,7 @@ func TestRoutesOutlastAStallAndAKill(t *testing.T) {
 	t.Parallel()
 	server := natstest.Start(t)
 	proxy := rig.NewProxy(t, server.Address)
-	broker := open(t, "nats://"+proxy.Address)
+	broker := rig.Open(t, "nats://"+proxy.Address)
 	route := router.Route{Topic: "orders", Retry: middleware.RetryPolicy{MaxAttempts: 2, Waits: []time.Duration{2 * time.Second}}}
 	s := rig.Start(t, broker, route, rig.Fail(errDown))
 
@@ -295,7 +295,7 @@ func TestRoutesOutlastAStallAndAKill(t *testing.T) {
 	if err := broker.Send(ctx, "orders", deadletter.Envelope{}); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("got %v, want the deadline", err)
 	}
-	rig.Publish(t, open(t, server.URL), "orders", "m")
+	rig.Publish(t, rig.Open(t, server.URL), "orders", "m")
 	s.AwaitRetried(1)
 	server.Kill()
 	server.Revive()
@@ -305,7 +305,7 @@ func TestRoutesOutlastAStallAndAKill(t *testing.T) {
 func TestAClusterOutlastsItsLeader(t *testing.T) {
 	t.Parallel()
 	servers := natstest.StartCluster(t)
-	broker := open(t, servers[0].URL+","+servers[1].Address+","+servers[2].Address)
+	broker := rig.Open(t, servers[0].URL+","+servers[1].Address+","+servers[2].Address)
 	route := router.Route{Topic: "orders", Retry: middleware.RetryPolicy{MaxAttempts: 2, Waits: []time.Duration{2 * time.Second}}}
 	route.Guard.Disabled = true // Every message fails, for as long as the election takes.
 	s := rig.Start(t, broker, route, failUntilReplayed)

@@ -39,20 +39,12 @@ func TestWatermill(t *testing.T) {
 	brokertest.RunWatermill(t, brokertest.Harness{URL: natstest.URL(t)})
 }
 
-func open(t *testing.T, url string) *brokers.Broker {
-	t.Helper()
-	broker, err := brokers.Open(t.Context(), url)
-	rig.Must(t, err)
-	t.Cleanup(func() { rig.Must(t, broker.Close()) })
-	return broker
-}
-
 // setUp runs a test in parallel, on a server of its own.
 func setUp(t *testing.T) (url string, broker *brokers.Broker, plain *natstest.Client) {
 	t.Helper()
 	t.Parallel()
 	url = natstest.URL(t)
-	return url, open(t, url), natstest.Dial(t, url)
+	return url, rig.Open(t, url), natstest.Dial(t, url)
 }
 
 var orders = router.Route{Topic: "orders", Retry: rig.Quick}

@@ -48,7 +48,7 @@ func TestASlowTakeKeepsItsHoldAndHidesNothing(t *testing.T) {
 	url, broker, plain := setUp(t)
 	const n = 3500
 	park(t, broker, n)
-	other := open(t, url)
+	other := rig.Open(t, url)
 	seen, err := scan(t.Context(), broker, driver.Take, func() {
 		rig.Equal(t, "letters that another sees", len(rig.Letters(t, other, "orders.dlq")), n)
 		// It waits for longer than a hold lasts without renewal.
@@ -83,7 +83,7 @@ func TestAKilledTakeGivesItsLettersUp(t *testing.T) {
 func TestAScanThatIsCutOffIsIncomplete(t *testing.T) {
 	t.Parallel()
 	server := natstest.Start(t)
-	broker := open(t, server.URL)
+	broker := rig.Open(t, server.URL)
 	park(t, broker, 3500)
 	if _, err := scan(t.Context(), broker, driver.Browse, server.Kill, nil); !errors.Is(err, driver.ErrIncomplete) {
 		t.Errorf("got %v, want ErrIncomplete", err)

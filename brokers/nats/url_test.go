@@ -67,10 +67,10 @@ authorization { users: [{user: app, password: "hunter/2"}, {nkey: %s}] }`,
 		certificate, writeFile(t, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})), public))
 
 	secure := server.Address + "?cacertfile=" + certificate
-	broker := open(t, "nats://app:hunter%2F2@"+secure)
+	broker := rig.Open(t, "nats://app:hunter%2F2@"+secure)
 	rig.Equal(t, "name", broker.String(), server.URL)
 	s := rig.Start(t, broker, orders, rig.Succeed)
-	rig.Publish(t, open(t, "nats://"+secure+"&nkey="+writeFile(t, fmt.Appendf(nil, "\uFEFF%s\r\n", seed))), "orders", "m")
+	rig.Publish(t, rig.Open(t, "nats://"+secure+"&nkey="+writeFile(t, fmt.Appendf(nil, "\uFEFF%s\r\n", seed))), "orders", "m")
 	s.AwaitHandled(1)
 	rig.Refused(t, "nats://app:hunter3@"+secure, "Authorization Violation")
 	rig.Refused(t, "nats://app:hunter%2F2@"+server.Address, "certificate")
@@ -81,7 +81,7 @@ func TestTokenAndDomain(t *testing.T) {
 	server := natstest.Start(t)
 	server.Configure(`authorization { token: hunter2 }
 jetstream { store_dir: data, domain: hub }`)
-	broker := open(t, "nats://hunter2@"+server.Address+"?domain=hub")
+	broker := rig.Open(t, "nats://hunter2@"+server.Address+"?domain=hub")
 	s := rig.Start(t, broker, orders, rig.Fail(errDown))
 	rig.Publish(t, broker, "orders", "m")
 	s.AwaitParked(1)
@@ -103,11 +103,11 @@ func TestMissingRightsFailAtStartUp(t *testing.T) {
 	}
 	server.Configure("authorization { users: [" + users + "] }")
 	for i, prefix := range denied {
-		s := rig.New(t, open(t, fmt.Sprintf("nats://u%d:p@%s", i, server.Address)), router.Config{})
+		s := rig.New(t, rig.Open(t, fmt.Sprintf("nats://u%d:p@%s", i, server.Address)), router.Config{})
 		rig.Must(t, s.Router.Handle(orders, rig.Succeed))
 		rig.ErrorHas(t, s.Run(), "Permissions Violation", prefix)
 	}
-	broker := open(t, "nats://app:p@"+server.Address)
+	broker := rig.Open(t, "nats://app:p@"+server.Address)
 	s := rig.Start(t, broker, orders, func(msg *message.Message) error {
 		if msg.UUID == "slow" {
 			return hold(t)(msg)

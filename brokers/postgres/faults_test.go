@@ -29,8 +29,8 @@ func TestRetriesIgnoreTheTimeZone(t *testing.T) {
 	url := postgrestest.URL(t)
 	for _, zones := range [][2]string{{"Asia/Bangkok", "America/Phoenix"}, {"America/Phoenix", "Asia/Bangkok"}} {
 		route := router.Route{Topic: rig.Topic(), Retry: middleware.RetryPolicy{MaxAttempts: 2, Waits: []time.Duration{wait}, NoJitter: true}}
-		s := rig.Start(t, sqlqueuetest.Open(t, url+"&timezone="+zones[0]), route, rig.Fail(errors.New("down")))
-		rig.Publish(t, sqlqueuetest.Open(t, url+"&timezone="+zones[1]), route.Topic, "m")
+		s := rig.Start(t, rig.Open(t, url+"&timezone="+zones[0]), route, rig.Fail(errors.New("down")))
+		rig.Publish(t, rig.Open(t, url+"&timezone="+zones[1]), route.Topic, "m")
 		calls := s.AwaitParked(1).Calls
 		if waited := calls[1].At.Sub(calls[0].At); waited < wait {
 			t.Errorf("the retry came after %v", waited)
@@ -42,7 +42,7 @@ func TestRetriesIgnoreTheTimeZone(t *testing.T) {
 func TestSessionDefaultsChangeNothing(t *testing.T) {
 	t.Parallel()
 	url := postgrestest.URL(t)
-	broker := sqlqueuetest.Open(t, url+"&synchronous_commit=off&default_transaction_isolation=serializable")
+	broker := rig.Open(t, url+"&synchronous_commit=off&default_transaction_isolation=serializable")
 	rig.Must(t, broker.Declare(t.Context(), orders))
 	postgrestest.Exec(t, url, `ALTER TABLE tailrace_bodies
 		ADD settings text DEFAULT current_setting('synchronous_commit') || ', ' || current_setting('transaction_isolation')`)
@@ -53,7 +53,7 @@ func TestSessionDefaultsChangeNothing(t *testing.T) {
 func TestPublishingNotifies(t *testing.T) {
 	t.Parallel()
 	url := postgrestest.URL(t)
-	s, publisher := rig.Start(t, sqlqueuetest.Open(t, url), router.Route{Topic: "orders"}, rig.Succeed), sqlqueuetest.Open(t, url)
+	s, publisher := rig.Start(t, rig.Open(t, url), router.Route{Topic: "orders"}, rig.Succeed), rig.Open(t, url)
 	// Polling alone would take two seconds for each, and outlast the patience.
 	deadline := time.Now().Add(rig.Patience)
 	for i, id := range rig.IDs("m", 100) {
@@ -65,7 +65,7 @@ func TestPublishingNotifies(t *testing.T) {
 func TestPollingFindsWhatNobodyAnnounced(t *testing.T) {
 	t.Parallel()
 	url := postgrestest.URL(t)
-	s := rig.Start(t, sqlqueuetest.Open(t, url), router.Route{Topic: "orders"}, rig.Succeed)
+	s := rig.Start(t, rig.Open(t, url), router.Route{Topic: "orders"}, rig.Succeed)
 	for i := range 2 { // The first may be found by the look that a start-up takes.
 		postgrestest.Exec(t, url, `WITH m AS (INSERT INTO tailrace_messages (queue, due_at, size) VALUES ('orders', 1, 2) RETURNING id)
 			INSERT INTO tailrace_bodies SELECT id, '{}' FROM m`)
@@ -76,7 +76,7 @@ func TestPollingFindsWhatNobodyAnnounced(t *testing.T) {
 func TestHalfOpenConnections(t *testing.T) {
 	t.Parallel()
 	proxy, url := postgrestest.Proxy(t, postgrestest.URL(t))
-	broker := sqlqueuetest.Open(t, url)
+	broker := rig.Open(t, url)
 	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
 	rig.Publish(t, broker, "orders", "before")
 	s.AwaitHandled(1)
@@ -99,7 +99,7 @@ func TestHalfOpenConnections(t *testing.T) {
 func TestAConnectionThatEndedWhileIdleFailsNoCall(t *testing.T) {
 	t.Parallel()
 	proxy, url := postgrestest.Proxy(t, postgrestest.URL(t))
-	broker := sqlqueuetest.Open(t, url)
+	broker := rig.Open(t, url)
 	rig.Must(t, broker.Declare(t.Context(), orders))
 	rig.Publish(t, broker, "orders", "before")
 	proxy.Cut()
@@ -113,7 +113,7 @@ func TestAConnectionThatEndedWhileIdleFailsNoCall(t *testing.T) {
 func TestScanRemovesAcrossALostConnection(t *testing.T) {
 	t.Parallel()
 	proxy, url := postgrestest.Proxy(t, postgrestest.URL(t))
-	broker := sqlqueuetest.Open(t, url)
+	broker := rig.Open(t, url)
 	rig.Park(t, broker, "orders", deadletter.Envelope{ID: "taken"}, deadletter.Envelope{ID: "left"})
 	err := broker.Driver().Scan(t.Context(), "orders.dlq", driver.Take, func([]deadletter.Envelope) ([]int, error) {
 		proxy.Cut()
@@ -126,7 +126,7 @@ func TestScanRemovesAcrossALostConnection(t *testing.T) {
 func TestJournalHasOneOrderWhenACommitIsSlow(t *testing.T) {
 	t.Parallel()
 	url := postgrestest.URL(t)
-	slow, quick := sqlqueuetest.Open(t, url), sqlqueuetest.Open(t, url)
+	slow, quick := rig.Open(t, url), rig.Open(t, url)
 	rig.Must(t, slow.Declare(t.Context(), orders))
 	postgrestest.Exec(t, url, `CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(3); RETURN NULL; END';
 		CREATE TRIGGER dawdle AFTER INSERT ON tailrace_journal FOR EACH ROW WHEN (NEW.record = 'slow') EXECUTE FUNCTION dawdle()`)
@@ -150,7 +150,7 @@ func TestRemovedMessagesAreVacuumed(t *testing.T) {
 	t.Parallel()
 	const letters = 50_000
 	url := postgrestest.URL(t)
-	broker := sqlqueuetest.Open(t, url)
+	broker := rig.Open(t, url)
 	rig.Must(t, broker.Declare(t.Context(), orders))
 	postgrestest.Exec(t, url, fmt.Sprintf(`
 		WITH m AS (INSERT INTO tailrace_messages (queue, due_at, size) SELECT 'orders.dlq', 0, 2 FROM generate_series(1, %d) RETURNING id)

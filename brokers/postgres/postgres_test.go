@@ -67,7 +67,7 @@ func ask[T any](t *testing.T, url, query string) (answer T) {
 func TestLookingCreatesNothing(t *testing.T) {
 	t.Parallel()
 	url := postgrestest.URL(t)
-	broker := sqlqueuetest.Open(t, strings.Replace(url, "postgres:", "postgresql:", 1))
+	broker := rig.Open(t, strings.Replace(url, "postgres:", "postgresql:", 1))
 	if _, err := triage.List(t.Context(), broker, "orders.dlq", triage.Filter{}); !errors.Is(err, brokers.ErrQueueNotFound) {
 		t.Errorf("got %v, want ErrQueueNotFound", err)
 	}
@@ -105,7 +105,7 @@ func TestBadURLs(t *testing.T) {
 func TestTLS(t *testing.T) {
 	t.Parallel()
 	verified := rig.ReadLine(t, filepath.Join(rig.Brokers(t, "PostgreSQL"), "postgres", "tls-url"))
-	sqlqueuetest.Open(t, verified)
+	rig.Open(t, verified)
 	untrusted, _, _ := strings.Cut(verified, "&sslrootcert")
 	rig.Refused(t, untrusted, "certificate")
 }
@@ -145,7 +145,7 @@ func TestCallersPoolAndTransaction(t *testing.T) {
 func TestSettingsAreExamined(t *testing.T) {
 	t.Parallel()
 	url := postgrestest.URL(t)
-	broker := sqlqueuetest.Open(t, url+"&synchronous_commit=off")
+	broker := rig.Open(t, url+"&synchronous_commit=off")
 	rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
 	postgrestest.Exec(t, url, `ALTER TABLE tailrace_bodies SET UNLOGGED; ALTER TABLE tailrace_messages SET (autovacuum_enabled = off)`)
 	rig.Equal(t, "findings", sqlqueuetest.Findings(t, broker),
@@ -156,7 +156,7 @@ func TestSettingsAreExamined(t *testing.T) {
 func TestUnpreparedQueries(t *testing.T) {
 	t.Parallel()
 	for _, mode := range []string{"exec", "simple_protocol"} {
-		broker := sqlqueuetest.Open(t, postgrestest.URL(t)+"&default_query_exec_mode="+mode)
+		broker := rig.Open(t, postgrestest.URL(t)+"&default_query_exec_mode="+mode)
 		s := rig.Start(t, broker, router.Route{Topic: "orders", Retry: rig.Quick}, rig.Fail(errors.New("down")))
 		rig.Must(t, broker.Publish("orders", message.NewMessage("m", []byte("\x00'\\"))))
 		s.AwaitParked(1)
@@ -173,7 +173,7 @@ func TestRoleThatMayNotCreateTables(t *testing.T) {
 	postgrestest.Exec(t, server, `CREATE ROLE `+role+` LOGIN PASSWORD 'secret'`)
 	t.Cleanup(func() { postgrestest.Exec(t, server, `DROP ROLE `+role) })
 	owner := postgrestest.URL(t)
-	broker := sqlqueuetest.Open(t, postgrestest.Edit(t, owner, func(u *url.URL) { u.User = url.UserPassword(role, "secret") }))
+	broker := rig.Open(t, postgrestest.Edit(t, owner, func(u *url.URL) { u.User = url.UserPassword(role, "secret") }))
 	rig.ErrorHas(t, broker.Declare(t.Context(), orders), "permission denied")
 
 	schema, err := os.ReadFile("schema_v1.sql")

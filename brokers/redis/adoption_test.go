@@ -146,7 +146,7 @@ func TestVersion1IsStillRead(t *testing.T) {
 		args[1] = space.Key(words[1])
 		space.Do(t, args...)
 	}
-	broker := redistest.Open(t, space.URL)
+	broker := rig.Open(t, space.URL)
 	paused, err := broker.Driver().(driver.Pauser).Paused(t.Context(), "orders")
 	rig.Must(t, err)
 	rig.Equal(t, "paused", paused, true)
@@ -161,7 +161,7 @@ func TestVersion1IsStillRead(t *testing.T) {
 
 func TestAnAdoptedStreamIsTrimmedOnlyOnRequest(t *testing.T) {
 	e := newEnv(t)
-	broker := redistest.Open(t, e.URL)
+	broker := rig.Open(t, e.URL)
 	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "own"}))
 	for topic, left := range map[string]int64{"own": 0, "history": 1} {
 		e.do("XADD", e.Key(topic), "1000-0", "payload", "old")

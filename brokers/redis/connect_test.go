@@ -79,7 +79,7 @@ func TestTLS(t *testing.T) {
 	t.Parallel()
 	url := rig.ReadLine(t, filepath.Join(space.Dir, "tls-url")) + "?prefix=" + space.Prefix
 	rig.Refused(t, url, "certificate")
-	broker := redistest.Open(t, url+"&cacertfile="+filepath.Join(space.Dir, "cert.pem"))
+	broker := rig.Open(t, url+"&cacertfile="+filepath.Join(space.Dir, "cert.pem"))
 	s := rig.Start(t, broker, orders, rig.Fail(errDown))
 	rig.Publish(t, broker, "orders", "m")
 	s.AwaitParked(1)
@@ -139,7 +139,7 @@ func TestRightsAreCheckedAtStartUp(t *testing.T) {
 	user := func(name string, rules ...any) *brokers.Broker {
 		e.do(append([]any{"ACL", "SETUSER", name, "on", ">hunter2", "~" + e.Key("orders*"), "~" + e.Key("tailrace:*"), "&" + e.Key("tailrace:*"),
 			"+@all", "-@dangerous"}, rules...)...)
-		return redistest.Open(t, e.Via(name+":hunter2@"+e.Address))
+		return rig.Open(t, e.Via(name+":hunter2@"+e.Address))
 	}
 	for cause, broker := range map[string]*brokers.Broker{
 		"ZADD":       user("no-retries", "-zadd"),

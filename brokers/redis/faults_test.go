@@ -53,7 +53,7 @@ func privateEnv(t *testing.T) (*env, *rig.Nodes) {
 
 func envOn(t *testing.T, space *redistest.Space) *env {
 	t.Helper()
-	e := &env{space, t, redistest.Open(t, space.URL+"&keep=1ms")}
+	e := &env{space, t, rig.Open(t, space.URL+"&keep=1ms")}
 	rig.Must(t, e.broker.Declare(t.Context(), ordersQueue))
 	return e
 }
@@ -70,7 +70,7 @@ func (e *env) publish(ids ...string) {
 
 func (e *env) proxied() (*rig.Proxy, *brokers.Broker) {
 	proxy := rig.NewProxy(e.t, e.Address)
-	return proxy, redistest.Open(e.t, e.Via(proxy.Address))
+	return proxy, rig.Open(e.t, e.Via(proxy.Address))
 }
 
 func (e *env) awaitStats(want brokers.Stats) {
@@ -159,7 +159,7 @@ func TestHeldEntriesOutlastALease(t *testing.T) {
 	stream, _ := hold(t, e.broker, 1)
 	rig.Must(t, stream.Resize(t.Context(), 2))
 	e.awaitStats(brokers.Stats{})
-	s := rig.Start(t, redistest.Open(t, e.URL), orders, rig.Succeed)
+	s := rig.Start(t, rig.Open(t, e.URL), orders, rig.Succeed)
 	time.Sleep(23 * time.Second)
 	rig.Equal(t, "calls elsewhere", len(s.Record().Calls), 0)
 	idle := e.do("XPENDING", e.Key("orders"), "tailrace:orders", "IDLE", 22_000, "-", "+", 10).Val()
@@ -230,7 +230,7 @@ func TestKeepHoldsFinishedEntries(t *testing.T) {
 	e := newEnv(t)
 	e.do("XADD", e.Key("orders"), "1000-0", "payload", "old")
 	e.publish("new")
-	s := rig.Start(t, redistest.Open(t, e.URL+"&keep=1h"), orders, rig.Succeed)
+	s := rig.Start(t, rig.Open(t, e.URL+"&keep=1h"), orders, rig.Succeed)
 	s.AwaitHandled(2)
 	s.Stop()
 	e.awaitLength("orders", 1)
@@ -287,7 +287,7 @@ func TestEverythingConfirmedSurvivesAKill(t *testing.T) {
 	hold(t, e.broker, 1)
 	nodes.Run("kill", "redis")
 	nodes.Run("start", "redis")
-	e.broker = redistest.Open(t, e.URL)
+	e.broker = rig.Open(t, e.URL)
 	e.awaitStats(brokers.Stats{Ready: 2, Waiting: 1, Parked: 1})
 }
 
@@ -318,7 +318,7 @@ func TestARefusedBatchFailsOnlyItself(t *testing.T) {
 	e.do("SET", e.Key("text"), "x")
 	for _, transactions := range []string{"+multi", "-multi"} {
 		e.do("ACL", "SETUSER", "app", "reset", "on", ">secret", "+@all", transactions, "~"+e.Key("orders"), "~"+e.Key("text"), "~"+e.Key("missing"))
-		broker := redistest.Open(t, e.Via("app:secret@"+e.Address))
+		broker := rig.Open(t, e.Via("app:secret@"+e.Address))
 		var callers sync.WaitGroup
 		for topic, cause := range map[string]string{"orders": "<nil>", "forbidden": "NOPERM", "text": "WRONGTYPE", "missing": "no subscription"} {
 			callers.Go(func() {

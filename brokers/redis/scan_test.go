@@ -7,7 +7,6 @@ import (
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
-	"github.com/tailrace-go/tailrace/internal/redistest"
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
 
@@ -28,7 +27,7 @@ func takeAll(t *testing.T, broker *brokers.Broker, beforePage func()) (taken int
 func TestASlowTakeKeepsItsHoldAndHidesNothing(t *testing.T) {
 	e := newEnv(t)
 	rig.Park(t, e.broker, "orders", make([]deadletter.Envelope, 100)...)
-	other, pages := redistest.Open(t, e.URL), 0
+	other, pages := rig.Open(t, e.URL), 0
 	taken, err := takeAll(t, e.broker, func() {
 		if pages++; pages > 1 {
 			return

@@ -14,7 +14,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/tailrace-go/tailrace/internal/everybroker"
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
 
@@ -65,7 +64,7 @@ func (s served) await(page, text string) (body string) {
 func TestConsole(t *testing.T) {
 	t.Parallel()
 	broker := "sqlite:" + filepath.Join(t.TempDir(), "shop.db")
-	parkMany(t, everybroker.Open(t, broker), "orders", rig.IDs("m", 3), exhaustedIn("orders"))
+	parkMany(t, rig.Open(t, broker), "orders", rig.IDs("m", 3), exhaustedIn("orders"))
 	for cause, flags := range map[string][]string{
 		"not a loopback address": {"--listen", ":0"}, "needs a host and a port": {"--listen", "7433"},
 		"hold {trace_id}": {"--trace-url", "https://jaeger.example.com"}, "--memory is 0": {"--memory", "0"},

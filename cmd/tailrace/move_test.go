@@ -55,7 +55,7 @@ func testRoundTrip(t *testing.T, url string) {
 
 	succeed(t, home.URL, "move", "trip.dlq", "--to-broker", url, "--yes")
 	rig.Equal(t, "letters at home", len(byID(rabbit)), 0)
-	rig.Equal(t, "letters abroad", byID(everybroker.Open(t, url)), before)
+	rig.Equal(t, "letters abroad", byID(rig.Open(t, url)), before)
 	succeed(t, url, "move", "trip.dlq", "--to-broker", home.URL, "--yes")
 	rig.Equal(t, "letters back home", byID(rabbit), before)
 
@@ -68,7 +68,7 @@ func testRoundTrip(t *testing.T, url string) {
 
 // testBacklogMove moves a subscription's work from a broker to SQLite and back.
 func testBacklogMove(t *testing.T, url string) {
-	broker, elsewhere := everybroker.Open(t, url), everybroker.SQLite(t)
+	broker, elsewhere := rig.Open(t, url), everybroker.SQLite(t)
 	route := router.Route{Topic: "work", Group: "billing", Retry: rig.Quick}
 	first := rig.Start(t, broker, route, func(msg *message.Message) error {
 		if msg.UUID == "soon" {

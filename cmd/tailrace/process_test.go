@@ -18,7 +18,6 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
-	"github.com/tailrace-go/tailrace/internal/everybroker"
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
 
@@ -44,7 +43,7 @@ func exhaustedIn(queue string) deadletter.Letter {
 }
 
 func testKilledReplay(t *testing.T, url string) {
-	broker, ids := everybroker.Open(t, url), rig.IDs("m", 600)
+	broker, ids := rig.Open(t, url), rig.IDs("m", 600)
 	parkMany(t, broker, "killed", ids, exhaustedIn("killed"))
 	ready := func() int {
 		stats, err := broker.Stats(t.Context(), brokers.Subscription{Topic: "killed"})
@@ -88,7 +87,7 @@ func testKilledReplay(t *testing.T, url string) {
 }
 
 func testWatch(t *testing.T, url string) {
-	broker := everybroker.Open(t, url)
+	broker := rig.Open(t, url)
 	parkMany(t, broker, "watched", rig.IDs("m", 3), exhaustedIn("watched"))
 	watch := command(t, url, "watch", "watched.dlq", "--listen", "127.0.0.1:0", "--interval", "100ms")
 	output, err := watch.StdoutPipe()
@@ -117,7 +116,7 @@ func testWatch(t *testing.T, url string) {
 }
 
 func testConsoleReads(t *testing.T, url string) {
-	parkMany(t, everybroker.Open(t, url), "shown", rig.IDs("m", 3), exhaustedIn("shown"))
+	parkMany(t, rig.Open(t, url), "shown", rig.IDs("m", 3), exhaustedIn("shown"))
 	process := command(t, url, "console", "--json")
 	s := startConsole(t, process)
 	s.await("", "shown.dlq")

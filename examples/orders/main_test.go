@@ -56,7 +56,7 @@ func testStory(t *testing.T, url string) map[string]deadletter.Letter {
 	}
 	prints(nil, "order-1  handled   on attempt 1", "order-2  handled   on attempt 3", "order-3  retrying", "tailrace list orders.dlq")
 
-	broker, letters := everybroker.Open(t, url), map[string]deadletter.Letter{}
+	broker, letters := rig.Open(t, url), map[string]deadletter.Letter{}
 	var fates []string
 	for _, letter := range rig.Letters(t, broker, "orders.dlq") {
 		letters[letter.MessageID] = normalized(letter)

@@ -5,14 +5,12 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/tailrace-go/tailrace/brokers"
 	_ "github.com/tailrace-go/tailrace/brokers/all" // for Open
 	"github.com/tailrace-go/tailrace/internal/kafkatest"
 	"github.com/tailrace-go/tailrace/internal/natstest"
 	"github.com/tailrace-go/tailrace/internal/postgrestest"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/redistest"
-	"github.com/tailrace-go/tailrace/internal/rig"
 )
 
 // SQLite returns the URL of a file that does not exist yet.
@@ -37,13 +35,4 @@ func Run(t *testing.T, test func(t *testing.T, url string)) {
 			test(t, url(t))
 		})
 	}
-}
-
-// Open connects to a broker until the test ends.
-func Open(t *testing.T, url string) *brokers.Broker {
-	t.Helper()
-	broker, err := brokers.Open(t.Context(), url)
-	rig.Must(t, err)
-	t.Cleanup(func() { rig.Must(t, broker.Close()) })
-	return broker
 }

@@ -8,7 +8,6 @@ import (
 
 	goredis "github.com/redis/go-redis/v9"
 
-	"github.com/tailrace-go/tailrace/brokers"
 	_ "github.com/tailrace-go/tailrace/brokers/redis" // for Open
 	"github.com/tailrace-go/tailrace/internal/rig"
 )
@@ -82,13 +81,4 @@ func (s *Space) Do(t *testing.T, args ...any) *goredis.Cmd {
 	result := s.Client.Do(context.Background(), args...)
 	rig.Must(t, result.Err())
 	return result
-}
-
-// Open opens a URL until the test ends.
-func Open(t *testing.T, url string) *brokers.Broker {
-	t.Helper()
-	broker, err := brokers.Open(t.Context(), url)
-	rig.Must(t, err)
-	t.Cleanup(func() { rig.Must(t, broker.Close()) })
-	return broker
 }

@@ -83,6 +83,15 @@ func Poll(tb testing.TB, what string, reached func() bool) {
 	}
 }
 
+// Open connects to a broker until the test ends.
+func Open(t *testing.T, url string) *brokers.Broker {
+	t.Helper()
+	broker, err := brokers.Open(t.Context(), url)
+	Must(t, err)
+	t.Cleanup(func() { Must(t, broker.Close()) })
+	return broker
+}
+
 // Publish publishes a message for each id, with the id as its payload.
 func Publish(tb testing.TB, publisher message.Publisher, topic string, ids ...string) {
 	tb.Helper()

@@ -42,7 +42,7 @@ func TestReplayTakesWhatWasPlanned(t *testing.T) {
 
 func TestOnEveryBroker(t *testing.T) {
 	everybroker.Run(t, func(t *testing.T, url string) {
-		broker := everybroker.Open(t, url)
+		broker := rig.Open(t, url)
 		parkOrders(t, broker, 8)
 		service := rig.Start(t, broker, orders, rig.Succeed)
 		v := visit(t, broker, console.Config{})

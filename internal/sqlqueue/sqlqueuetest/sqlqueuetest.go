@@ -30,15 +30,6 @@ type Database struct {
 	InTx func(*brokers.Broker, *sql.Tx) brokers.TxPublisher
 }
 
-// Open returns a broker on a URL until the test ends.
-func Open(t *testing.T, url string) *brokers.Broker {
-	t.Helper()
-	broker, err := brokers.Open(t.Context(), url)
-	rig.Must(t, err)
-	t.Cleanup(func() { rig.Must(t, broker.Close()) })
-	return broker
-}
-
 func (d Database) exec(t *testing.T, script string) {
 	t.Helper()
 	_, err := d.DB.ExecContext(t.Context(), script)
@@ -62,7 +53,7 @@ func Run(t *testing.T, create func(*testing.T) Database) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			database := create(t)
-			run(t, database, Open(t, database.URL))
+			run(t, database, rig.Open(t, database.URL))
 		})
 	}
 }
@@ -108,7 +99,7 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		var replicas sync.WaitGroup
 		start := make(chan struct{})
 		for range 8 {
-			broker := Open(t, d.URL)
+			broker := rig.Open(t, d.URL)
 			replicas.Go(func() {
 				<-start
 				is(t, broker.Declare(t.Context(), Orders), nil)
@@ -123,7 +114,7 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		tx := d.begin(t)
 		is(t, d.InTx(broker, tx).Publish("orders", message.NewMessage("before the schema", nil)), brokers.ErrNoSubscription)
 		rig.Must(t, tx.Commit())
-		billing := rig.Start(t, Open(t, d.URL), router.Route{Topic: "orders", Group: "billing"}, rig.Succeed)
+		billing := rig.Start(t, rig.Open(t, d.URL), router.Route{Topic: "orders", Group: "billing"}, rig.Succeed)
 		mail := rig.Start(t, broker, router.Route{Topic: "orders", Group: "mail"}, rig.Succeed)
 
 		tx = d.begin(t)
@@ -213,7 +204,7 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 	"ScanSaysThatAnotherHoldsLetters": func(t *testing.T, d Database, broker *brokers.Broker) {
 		rig.Park(t, broker, "orders", deadletter.Envelope{ID: "m"})
 		rig.Must(t, broker.Driver().Scan(t.Context(), "orders.dlq", driver.Take, func(page []deadletter.Envelope) ([]int, error) {
-			is(t, Open(t, d.URL).Driver().Scan(t.Context(), "orders.dlq", driver.Take, TakeAll), driver.ErrIncomplete)
+			is(t, rig.Open(t, d.URL).Driver().Scan(t.Context(), "orders.dlq", driver.Take, TakeAll), driver.ErrIncomplete)
 			rig.OnlyLetter(t, broker, "orders.dlq")
 			return TakeAll(page)
 		}))

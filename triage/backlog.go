@@ -144,22 +144,17 @@ func (m *backlogMove) forward(ctx context.Context, page []driver.Delivery) (err 
 	}
 	var stored []ChangedLetter
 	for delay, p := range byDelay {
-		confirming, cancel := steady(ctx)
-		errs := m.to.Driver().Send(confirming, driver.Destination{Kind: driver.ToQueue, Subscription: m.sub, Delay: delay}, p.messages)
-		cancel()
-		for i, index := range p.indexes {
-			if errs != nil && errs[i] != nil {
-				err = cmp.Or(err, fmt.Errorf("%s did not store message %q: %w", m.to, p.letters[i].MessageID, errs[i]))
-				continue
-			}
+		confirmed, refused, failure := p.send(ctx, m.to, driver.Destination{Kind: driver.ToQueue, Subscription: m.sub, Delay: delay})
+		for _, index := range confirmed.indexes {
 			m.stream.Ack(page[index].Tag)
-			if stored = append(stored, p.letters[i]); delay > 0 {
-				m.Waiting++
-			} else {
-				m.Ready++
-			}
 		}
-		if err != nil {
+		if stored = append(stored, confirmed.letters...); delay > 0 {
+			m.Waiting += len(confirmed.letters)
+		} else {
+			m.Ready += len(confirmed.letters)
+		}
+		if failure != nil {
+			err = fmt.Errorf("%s did not store message %q: %w", m.to, refused.MessageID, failure)
 			break
 		}
 	}

@@ -29,10 +29,11 @@ const (
 type lane struct {
 	target
 	batches []*batch
-	// observable is set if the target's backlog can be seen. If not, limiter may stand in for it.
+	// observable is set if the target's backlog can be seen.
 	observable bool
-	limiter    *rate.Limiter
-	parksIn    string
+	// limiter is the replay's, or else stands in for a backlog that cannot be seen, or is nil.
+	limiter *rate.Limiter
+	parksIn string
 	// overflowed is set if some letters prove that the target has a length limit.
 	overflowed bool
 	// journals are the Tailrace subscriptions that the target reaches, whose routes give receipts.
@@ -56,7 +57,7 @@ func newLimiter(perSecond float64) *rate.Limiter {
 }
 
 func (r *replay) openLanes(ctx context.Context) error {
-	byTarget := map[target]*lane{}
+	byTarget, shared := map[target]*lane{}, newLimiter(r.options.Rate)
 	for _, b := range r.batches {
 		l := byTarget[b.target()]
 		if l == nil {
@@ -65,8 +66,8 @@ func (r *replay) openLanes(ctx context.Context) error {
 			if err != nil && !b.FanOut && !errors.Is(err, driver.ErrQueueNotFound) && !errors.Is(err, errors.ErrUnsupported) {
 				return fmt.Errorf("cannot see the backlog of %q: %w", b.Target, err)
 			}
-			l = &lane{target: b.target(), observable: err == nil, parksIn: described.ParksIn, depth: -1}
-			if !l.observable && r.limiter == nil {
+			l = &lane{target: b.target(), observable: err == nil, limiter: shared, parksIn: described.ParksIn, depth: -1}
+			if !l.observable && shared == nil {
 				l.limiter = newLimiter(blindRate)
 			}
 			byTarget[l.target], r.lanes = l, append(r.lanes, l)
@@ -83,9 +84,9 @@ func (l *lane) stop(why Obstacle) {
 }
 
 // spend notes that n letters are being sent.
-func (l *lane) spend(shared *rate.Limiter, n int) {
-	if limiter := cmp.Or(shared, l.limiter); limiter != nil {
-		limiter.ReserveN(time.Now(), n)
+func (l *lane) spend(n int) {
+	if l.limiter != nil {
+		l.limiter.ReserveN(time.Now(), n)
 	}
 	l.depth, l.movedAt = -1, time.Now()
 }
@@ -126,7 +127,7 @@ func (r *replay) ceiling(l *lane, queue *driver.Queue) int {
 func (r *replay) awaitRoom(ctx context.Context, l *lane, deadline time.Time) (int, error) {
 	for poll := quickestPoll; ; poll = min(2*poll, slowestPoll) {
 		room, wait, waiting := math.MaxInt, poll, ""
-		if limiter := cmp.Or(r.limiter, l.limiter); limiter != nil {
+		if limiter := l.limiter; limiter != nil {
 			tokens := limiter.Tokens()
 			if room = max(0, int(tokens)); room == 0 {
 				missing := float64(limiter.Burst()) - tokens

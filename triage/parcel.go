@@ -1,12 +1,12 @@
 package triage
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"hash/maphash"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 )
 
@@ -36,23 +36,32 @@ func (p *parcel) add(index int, message *deadletter.Envelope, letter ChangedLett
 	p.indexes, p.messages, p.letters = append(p.indexes, index), append(p.messages, *message), append(p.letters, letter)
 }
 
-// park returns the part of the parcel that the queue confirmed, and the first error.
-func (p *parcel) park(ctx context.Context, broker *brokers.Broker, queue string) (stored parcel, err error) {
+// send returns the part of the parcel that the broker confirmed, and the first letter that it did not, with its error.
+func (p *parcel) send(ctx context.Context, broker *brokers.Broker, to driver.Destination) (stored parcel, refused ChangedLetter, err error) {
 	if len(p.messages) == 0 {
-		return *p, nil
+		return *p, refused, nil
 	}
 	ctx, cancel := steady(ctx)
 	defer cancel()
-	errs := broker.Driver().Send(ctx, toParking(queue), p.messages)
+	errs := broker.Driver().Send(ctx, to, p.messages)
 	if errs == nil {
-		return *p, nil
+		return *p, refused, nil
 	}
 	for i, failure := range errs {
 		if failure == nil {
 			stored.add(p.indexes[i], &p.messages[i], p.letters[i])
-		} else {
-			err = cmp.Or(err, fmt.Errorf("%s did not store letter %s in %q: %w", broker, p.letters[i].ID, queue, failure))
+		} else if err == nil {
+			refused, err = p.letters[i], failure
 		}
+	}
+	return stored, refused, err
+}
+
+// park is send to a parking queue.
+func (p *parcel) park(ctx context.Context, broker *brokers.Broker, queue string) (parcel, error) {
+	stored, refused, err := p.send(ctx, broker, toParking(queue))
+	if err != nil {
+		err = fmt.Errorf("%s did not store letter %s in %q: %w", broker, refused.ID, queue, err)
 	}
 	return stored, err
 }

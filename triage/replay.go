@@ -9,8 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/intake"
@@ -34,7 +32,7 @@ const (
 // broker has confirmed its copy, so it can be interrupted, and planned and run again.
 // The report is valid even with an error. Call it once.
 func (p *Plan) Run(ctx context.Context) (Report, error) {
-	r := &replay{Plan: p, started: time.Now(), telemetry: telemetry.ForPublisher(p.broker.String()), limiter: newLimiter(p.options.Rate)}
+	r := &replay{Plan: p, started: time.Now(), telemetry: telemetry.ForPublisher(p.broker.String())}
 	if len(p.pending) == 0 {
 		return r.report(), nil
 	}
@@ -67,7 +65,6 @@ type replay struct {
 	started   time.Time
 	telemetry *telemetry.Publisher
 	audit     *recorder
-	limiter   *rate.Limiter
 	lanes     []*lane
 	// watch is nil without canaries.
 	watch      *canaryWatch
@@ -272,7 +269,7 @@ func (p *pass) ship(ctx context.Context, l *lane, letters []*candidate) {
 	for i, c := range letters {
 		copies[i], spans[i] = p.copyOf(ctx, c, l.target)
 	}
-	l.spend(p.limiter, len(letters))
+	l.spend(len(letters))
 	errs := p.broker.Driver().Send(ctx, l.destination(), copies)
 	var refusal error
 	for i, c := range letters {

@@ -161,6 +161,13 @@ func TestAPartitionWithoutALeaderStopsNoOther(t *testing.T) {
 	rig.Equal(t, "handled", s.AwaitHandled(1).Handled, []string{"m"})
 }
 
+func TestAPartitionThatLosesItsLeaderIsReported(t *testing.T) {
+	cluster, broker := fakeCluster(t)
+	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
+	cluster.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Metadata}, Topic: "orders", Partitions: []int32{1}, Err: kerr.LeaderNotAvailable, Count: -1})
+	s.AwaitLog(`partition 1 of topic \"orders\": LEADER_NOT_AVAILABLE`, 1)
+}
+
 func TestExaminerChecksReplicas(t *testing.T) {
 	cluster, broker := fakeCluster(t)
 	client, err := kgo.NewClient(kgo.SeedBrokers(cluster.ListenAddrs()...))

@@ -19,7 +19,6 @@ const (
 )
 
 func (s *stream) fetch() {
-	reported := map[partitionID]time.Time{}
 	for s.live.Err() == nil {
 		s.mu.Lock()
 		full := s.isFull()
@@ -41,10 +40,7 @@ func (s *stream) fetch() {
 				s.end(s.kafka.orClosed(fmt.Errorf("cannot read topic %q: %w", name, err)))
 			case !isGroups && isLasting(err):
 				s.rest(id)
-				if report := s.report.Load(); report != nil && time.Since(reported[id]) > troubleInterval {
-					reported[id] = time.Now()
-					(*report)(id.blame(err))
-				}
+				s.complain(id, err)
 			}
 		})
 		fetches.EachPartition(s.acceptAll)
@@ -77,6 +73,20 @@ func isLasting(err error) bool {
 }
 
 func (s *stream) ReportTrouble(report func(error)) { s.report.Store(&report) }
+
+// complain reports a partition's trouble, unless it just has.
+func (s *stream) complain(id partitionID, trouble error) {
+	report := s.report.Load()
+	s.mu.Lock()
+	isDue := report != nil && time.Since(s.reported[id]) > troubleInterval
+	if isDue {
+		s.reported[id] = time.Now()
+	}
+	s.mu.Unlock()
+	if isDue {
+		(*report)(id.blame(trouble))
+	}
+}
 
 // rest pauses a partition that cannot be read, while the others go on.
 func (s *stream) rest(id partitionID) {

@@ -58,7 +58,8 @@ func (k *kafka) join(ctx context.Context, sub driver.Subscription, window int, d
 	newSignal := func() chan struct{} { return make(chan struct{}, 1) }
 	s := &stream{
 		kafka: k, sub: sub, delayed: delayed, window: window, partitions: map[partitionID]*partition{}, lent: map[uint64]*item{},
-		arrived: newSignal(), drained: newSignal(), mustCommit: newSignal(), settled: newSignal(),
+		reported: map[partitionID]time.Time{},
+		arrived:  newSignal(), drained: newSignal(), mustCommit: newSignal(), settled: newSignal(), joined: newSignal(),
 	}
 	s.live, s.end = context.WithCancelCause(context.Background())
 	ids := map[string]kadm.TopicID{}
@@ -68,16 +69,17 @@ func (k *kafka) join(ctx context.Context, sub driver.Subscription, window int, d
 	}
 
 	connected, hangUp := context.WithCancel(k.open)
-	joined, created := newSignal(), make(chan struct{})
+	created := make(chan struct{})
 	var err error
 	s.client, err = k.newClient(connected, append(consumerOptions(),
 		kgo.ConsumerGroup(groupID(sub)), kgo.ConsumeTopics(consumedTopics(sub)...), kgo.DisableAutoCommit(), kgo.BlockRebalanceOnPoll(),
 		// Range is for a group that still has members on other clients.
 		kgo.Balancers(kgo.CooperativeStickyBalancer(), kgo.RangeBalancer(), kgo.RoundRobinBalancer()),
 		kgo.SessionTimeout(k.config.SessionTimeout), kgo.HeartbeatInterval(min(time.Second, k.config.SessionTimeout/4)),
-		kgo.OnPartitionsAssigned(func(context.Context, *kgo.Client, map[string][]int32) {
-			<-created
-			wake.Up(joined)
+		kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, assigned map[string][]int32) {
+			if <-created; len(assigned) == 0 { // No takeOver follows.
+				wake.Up(s.joined)
+			}
 		}),
 		kgo.AdjustFetchOffsetsFn(s.takeOver),
 		kgo.OnPartitionsRevoked(func(_ context.Context, _ *kgo.Client, revoked map[string][]int32) { s.handOver(revoked) }),
@@ -94,7 +96,7 @@ func (k *kafka) join(ctx context.Context, sub driver.Subscription, window int, d
 	s.close = sync.OnceValue(func() error { return s.leave(&running, hangUp) })
 
 	select {
-	case <-joined:
+	case <-s.joined:
 	case <-time.After(joinPatience):
 	case <-s.live.Done():
 	case <-ctx.Done():
@@ -145,7 +147,7 @@ func (s *stream) takeOver(ctx context.Context, assigned map[string]map[int32]kgo
 			}
 		}
 	}
-	positions, err := s.kafka.positions(ctx, s.sub, names, bounds)
+	positions, err := s.kafka.positions(ctx, s.sub, bounds)
 	if err != nil {
 		return nil, err
 	}
@@ -164,6 +166,7 @@ func (s *stream) takeOver(ctx context.Context, assigned map[string]map[int32]kgo
 	}
 	s.failedJoins.Store(0)
 	wake.Up(s.mustCommit)
+	wake.Up(s.joined) // Only now is nothing skipped, whatever its timestamp.
 	return assigned, nil
 }
 
@@ -326,7 +329,8 @@ func isFatal(err error) bool {
 	}, func(fatal error) bool { return errors.Is(err, fatal) })
 }
 
-// watch ends the stream when Kafka is out of reach or a topic was deleted, both of which the client would sit out.
+// watch ends the stream when Kafka is out of reach or a topic was deleted, and reports
+// a partition without a leader. The client would sit out all three in silence.
 func (s *stream) watch(ids map[string]kadm.TopicID) {
 	check, trim := time.NewTicker(watchInterval), time.NewTicker(trimInterval)
 	defer check.Stop()
@@ -342,6 +346,11 @@ func (s *stream) watch(ids map[string]kadm.TopicID) {
 			for name, detail := range details {
 				if isUnknownTopic(detail.Err) || detail.Err == nil && detail.ID != ids[name] {
 					s.end(fmt.Errorf("topic %q was deleted", name))
+				}
+				for index, p := range detail.Partitions {
+					if errors.Is(p.Err, kerr.LeaderNotAvailable) {
+						s.complain(partitionID{name, index}, p.Err)
+					}
 				}
 			}
 		case <-trim.C:

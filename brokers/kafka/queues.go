@@ -205,13 +205,13 @@ func (k *kafka) workQueues(ctx context.Context, c *catalog, held map[string]map[
 		if errors.Is(err, kerr.GroupAuthorizationFailed) || alwaysParks(sub.Queue) || !c.has(escape(sub.Topic)) {
 			continue
 		}
-		first, firstErr := k.firstOffsets(ctx, sub, consumedTopics(sub))
-		if err = cmp.Or(err, firstErr); err != nil {
-			return nil, k.orClosed(err)
-		}
 		bounds := map[partitionID]span{}
 		for _, name := range consumedTopics(sub) {
 			maps.Copy(bounds, held[name])
+		}
+		first, firstErr := k.firstOffsets(ctx, sub, committed.Fetched, bounds)
+		if err = cmp.Or(err, firstErr); err != nil {
+			return nil, k.orClosed(err)
 		}
 		queues = append(queues, workQueue(sub, countBacklog(sub, positionsFrom(committed.Fetched, bounds, first))))
 	}

@@ -73,12 +73,12 @@ func commitsError(committed kadm.OffsetResponses, err error) error {
 	return err
 }
 
-func (k *kafka) positions(ctx context.Context, sub driver.Subscription, names []string, bounds map[partitionID]span) (map[partitionID]position, error) {
+func (k *kafka) positions(ctx context.Context, sub driver.Subscription, bounds map[partitionID]span) (map[partitionID]position, error) {
 	committed, err := k.admin.FetchOffsets(ctx, groupID(sub))
 	if err := commitsError(committed, err); err != nil {
 		return nil, k.orClosed(err)
 	}
-	first, err := k.firstOffsets(ctx, sub, names)
+	first, err := k.firstOffsets(ctx, sub, committed, bounds)
 	return positionsFrom(committed, bounds, first), err
 }
 
@@ -96,14 +96,25 @@ func positionsFrom(committed kadm.OffsetResponses, bounds map[partitionID]span, 
 }
 
 // firstOffsets returns where a new group begins, if that is not at the earliest record.
-func (k *kafka) firstOffsets(ctx context.Context, sub driver.Subscription, names []string) (map[partitionID]int64, error) {
+func (k *kafka) firstOffsets(ctx context.Context, sub driver.Subscription, committed kadm.OffsetResponses, bounds map[partitionID]span) (map[partitionID]int64, error) {
 	first, source := map[partitionID]int64{}, escape(sub.Topic)
-	if k.config.Start.IsZero() || !slices.Contains(names, source) {
+	isNew := false
+	for id := range bounds {
+		commit, found := committed.Lookup(id.topic, id.index)
+		isNew = isNew || id.topic == source && (!found || commit.At < 0)
+	}
+	if k.config.Start.IsZero() || !isNew {
 		return first, nil
+	}
+	// Where no record is late enough, the client asks for the end in a second request,
+	// which would skip what was written in between. So an end from before both is the limit.
+	ends, err := k.admin.ListEndOffsets(ctx, source)
+	if err := cmp.Or(err, ends.Error()); err != nil {
+		return first, err
 	}
 	listed, err := k.admin.ListOffsetsAfterMilli(ctx, k.config.Start.UnixMilli(), source)
 	for index, offset := range listed[source] {
-		first[partitionID{source, index}] = offset.Offset
+		first[partitionID{source, index}] = min(offset.Offset, ends[source][index].Offset)
 	}
 	return first, cmp.Or(err, listed.Error())
 }
@@ -114,7 +125,7 @@ func (k *kafka) backlog(ctx context.Context, sub driver.Subscription) (driver.St
 	if err != nil {
 		return driver.Stats{}, topicError(sub.Queue, err)
 	}
-	positions, err := k.positions(ctx, sub, consumedTopics(sub), bounds)
+	positions, err := k.positions(ctx, sub, bounds)
 	return countBacklog(sub, positions), err
 }
 

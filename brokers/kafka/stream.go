@@ -101,8 +101,8 @@ type stream struct {
 	live  context.Context //nolint:containedctx // It is the stream's lifetime.
 	end   context.CancelCauseFunc
 	close func() error
-	// These wake, in turn: Next, the fetcher, the committer, and a revocation.
-	arrived, drained, mustCommit, settled chan struct{}
+	// These wake, in turn: Next, the fetcher, the committer, a revocation, and the start-up.
+	arrived, drained, mustCommit, settled, joined chan struct{}
 	// committing keeps commits in the order of their snapshots.
 	committing  sync.Mutex
 	failedJoins atomic.Int32
@@ -117,6 +117,7 @@ type stream struct {
 	lent       map[uint64]*item
 	lastTag    uint64
 	window     int
+	reported   map[partitionID]time.Time // when each one's trouble last was
 }
 
 func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {

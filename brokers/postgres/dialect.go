@@ -21,7 +21,8 @@ const (
 	// A queue's size swings too fast for statistics. A plan made for an empty
 	// table would be kept, and would read all of a full one for each batch.
 	settings = `SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-		set_config('enable_sort', 'off', true), set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
+		set_config('enable_sort', 'off', true),
+		set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
 		set_config('jit', 'off', true), set_config('max_parallel_workers_per_gather', '0', true),
 		set_config('plan_cache_mode', 'force_generic_plan', true),` +
 		// The locks of a client that has vanished must go. PostgreSQL 17 added the second of these.
@@ -43,8 +44,7 @@ var dialect = sqlqueue.Dialect{
 		// As a subquery it is computed once, and can bound a scan of an index.
 		"{now}", `(SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint)`,
 		"{in $1}", `= ANY ($1::bigint[])`,
-		"{skip locked}", `FOR UPDATE SKIP LOCKED`,
-		"{keep}", `FOR KEY SHARE`),
+		"{skip locked}", `FOR UPDATE SKIP LOCKED`),
 	Insert: insert,
 	Claim:  claim,
 	Notify: `SELECT pg_notify('` + channel + `', $1)`,
@@ -82,18 +82,21 @@ func insert(targets, name string, bodies []sqlqueue.Body, stored func(sqlqueue.R
 	return statements
 }
 
+// lendDue updates by ctid, which passes over a row that has changed since the statement
+// began. Its new owner may be too new to be among the leases that the statement sees.
+var lendDue = `WITH due AS (
+		SELECT ctid, id, due_at, size FROM tailrace_messages
+		WHERE queue = $1 AND due_at <= {now} + $2 AND ` + sqlqueue.Free("$1") + ` AND EXISTS (SELECT FROM tailrace_leases WHERE id = $3)
+		ORDER BY due_at, id LIMIT $4 {skip locked}),
+	page AS (
+		SELECT ctid FROM (SELECT ctid, sum(size) OVER (ORDER BY due_at, id ROWS UNBOUNDED PRECEDING) - size AS before FROM due) sized
+		WHERE before < $5),
+	lent AS (
+		UPDATE tailrace_messages SET owner = $3, deliveries = deliveries + 1 WHERE ctid = ANY (ARRAY(SELECT ctid FROM page))
+		RETURNING id, due_at, deliveries)
+	SELECT id, deliveries - 1, envelope, payload, payload IS NULL
+	FROM (SELECT * FROM lent ORDER BY due_at, id OFFSET 0) m JOIN tailrace_bodies USING (id) ORDER BY m.due_at, m.id`
+
 func claim(c sqlqueue.Claim, read func(sqlqueue.Row) error) []sqlqueue.Statement {
-	const query = `WITH due AS (
-			SELECT id, due_at, size FROM tailrace_messages
-			WHERE queue = $1 AND due_at <= {now} + $2 AND owner = 0 AND EXISTS (SELECT FROM tailrace_leases WHERE id = $3 {keep})
-			ORDER BY due_at, id LIMIT $4 {skip locked}),
-		page AS (
-			SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY due_at, id ROWS UNBOUNDED PRECEDING) - size AS before FROM due) sized
-			WHERE before < $5),
-		lent AS (
-			UPDATE tailrace_messages SET owner = $3, deliveries = deliveries + 1 WHERE id = ANY (ARRAY(SELECT id FROM page))
-			RETURNING id, due_at, deliveries)
-		SELECT id, deliveries - 1, envelope, payload, payload IS NULL
-		FROM (SELECT * FROM lent ORDER BY due_at, id OFFSET 0) m JOIN tailrace_bodies USING (id) ORDER BY m.due_at, m.id`
-	return []sqlqueue.Statement{{SQL: query, Args: []any{c.Queue, c.Ahead, c.Lease, c.Limit, sqlqueue.PageBytes}, Read: read}}
+	return []sqlqueue.Statement{{SQL: lendDue, Args: []any{c.Queue, c.Ahead, c.Lease, c.Limit, sqlqueue.PageBytes}, Read: read}}
 }

@@ -146,6 +146,73 @@ func TestJournalHasOneOrderWhenACommitIsSlow(t *testing.T) {
 	}
 }
 
+// A statement knows only the leases that existed when it began, and must not take a newer one for a dead one.
+func TestASlowClaimTakesNothingFromANewConsumer(t *testing.T) {
+	t.Parallel()
+	parked := brokers.Subscription{Queue: "orders.dlq"}
+	firstOf := func(ctx context.Context, broker *brokers.Broker) (string, error) {
+		stream, err := broker.Driver().Consume(ctx, parked, 1)
+		if err != nil {
+			return "", err
+		}
+		delivery, err := stream.Next(ctx)
+		return delivery.Message.ID, err
+	}
+	for name, take := range map[string]func(context.Context, *brokers.Broker) (string, error){
+		"consumer": firstOf,
+		"scan": func(ctx context.Context, broker *brokers.Broker) (first string, _ error) {
+			enough := errors.New("enough")
+			err := broker.Driver().Scan(ctx, parked.Queue, driver.Take, func(page []deadletter.Envelope) ([]int, error) {
+				first = page[0].ID
+				return nil, enough
+			})
+			if errors.Is(err, enough) {
+				err = nil
+			}
+			return first, err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			url := postgrestest.URL(t)
+			slow, quick := rig.Open(t, url+"&application_name=slow"), rig.Open(t, url)
+			rig.Park(t, quick, "orders", deadletter.Envelope{ID: "first"}, deadletter.Envelope{ID: "second"})
+			release := holdUp(t, url, "slow", "BEFORE UPDATE ON tailrace_messages")
+			taken := make(chan string, 1)
+			go func() {
+				id, err := take(t.Context(), slow)
+				taken <- fmt.Sprint(id, " ", err)
+			}()
+			awaitHeldUp(t, url, 1)
+			id, err := firstOf(t.Context(), quick)
+			rig.Must(t, err)
+			rig.Equal(t, "the new consumer's", id, "first")
+			release()
+			rig.Equal(t, "the slow one's", rig.Receive(t, "the slow one", taken), "second <nil>")
+		})
+	}
+}
+
+// holdUp stops an application's statements at a trigger's event, until release.
+func holdUp(t *testing.T, url, application, event string) (release func()) {
+	t.Helper()
+	postgrestest.Exec(t, url, `CREATE FUNCTION hold_up() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
+		CREATE TRIGGER hold_up `+event+` WHEN (current_setting('application_name') = '`+application+`') EXECUTE FUNCTION hold_up()`)
+	tx, err := postgrestest.DB(t, url).BeginTx(t.Context(), nil)
+	rig.Must(t, err)
+	_, err = tx.ExecContext(t.Context(), `SELECT pg_advisory_xact_lock(1)`)
+	rig.Must(t, err)
+	return func() { rig.Must(t, tx.Rollback()) }
+}
+
+// awaitHeldUp waits until so many statements wait for a lock.
+func awaitHeldUp(t *testing.T, url string, statements int) {
+	t.Helper()
+	rig.Poll(t, "statements to be held up", func() bool {
+		return ask[int](t, url, `SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'`) >= statements
+	})
+}
+
 func TestRemovedMessagesAreVacuumed(t *testing.T) {
 	t.Parallel()
 	const letters = 50_000

@@ -19,13 +19,14 @@ CREATE TABLE tailrace_leases (
     queue      text COLLATE "C" NOT NULL,
     expires_at bigint NOT NULL -- Unix milliseconds
 );
+CREATE INDEX tailrace_leases_queue ON tailrace_leases (queue);
 
 -- Lending changes no indexed column, and finds room on the row's own page, so it writes to no index.
 -- Vacuum never truncates these tables, which would lock them.
 CREATE TABLE tailrace_messages (
     id         bigserial PRIMARY KEY,
     due_at     bigint NOT NULL,           -- Unix milliseconds; 0 in a parking queue
-    owner      bigint NOT NULL DEFAULT 0, -- a lease, or 0
+    owner      bigint NOT NULL DEFAULT 0, -- its lease, if that exists
     size       integer NOT NULL,          -- of its body, in bytes
     deliveries integer NOT NULL DEFAULT 0,
     queue      text COLLATE "C" NOT NULL

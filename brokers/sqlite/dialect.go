@@ -26,7 +26,7 @@ var dialect = sqlqueue.Dialect{
 	Macros: strings.NewReplacer(
 		"{now}", `CAST(round(unixepoch('subsec') * 1000) AS INTEGER)`,
 		"{in $1}", `IN (SELECT value FROM json_each($1))`,
-		"{skip locked}", "", "{keep}", ""),
+		"{skip locked}", ""),
 	Insert:  insert,
 	Claim:   claim,
 	Changes: `PRAGMA data_version`,
@@ -65,14 +65,15 @@ func insert(targets, name string, bodies []sqlqueue.Body, stored func(sqlqueue.R
 	return append(statements, sqlqueue.Statement{SQL: `SELECT name FROM (` + targets + `)`, Args: []any{name}, Read: stored})
 }
 
+var selectDue = `SELECT m.id, m.deliveries, b.envelope, b.payload, b.payload IS NULL, m.size
+	FROM tailrace_messages m CROSS JOIN tailrace_bodies b ON b.id = m.id
+	WHERE m.queue = $1 AND m.due_at <= {now} + $2 AND ` + sqlqueue.Free("$1") + ` AND EXISTS (SELECT 1 FROM tailrace_leases WHERE id = $3)
+	ORDER BY m.due_at, m.id LIMIT $4`
+
 func claim(c sqlqueue.Claim, read func(sqlqueue.Row) error) []sqlqueue.Statement {
-	const due = `SELECT m.id, m.deliveries, b.envelope, b.payload, b.payload IS NULL, m.size
-		FROM tailrace_messages m CROSS JOIN tailrace_bodies b ON b.id = m.id
-		WHERE m.queue = $1 AND m.due_at <= {now} + $2 AND m.owner = 0 AND EXISTS (SELECT 1 FROM tailrace_leases WHERE id = $3)
-		ORDER BY m.due_at, m.id LIMIT $4`
 	page := &claimedPage{}
 	return []sqlqueue.Statement{
-		{SQL: due, Args: []any{c.Queue, c.Ahead, c.Lease, c.Limit}, Read: func(row sqlqueue.Row) error {
+		{SQL: selectDue, Args: []any{c.Queue, c.Ahead, c.Lease, c.Limit}, Read: func(row sqlqueue.Row) error {
 			page.row = row
 			return read(page)
 		}},

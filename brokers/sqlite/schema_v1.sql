@@ -20,13 +20,14 @@ CREATE TABLE tailrace_leases (
     queue      TEXT NOT NULL,
     expires_at INTEGER NOT NULL -- Unix milliseconds
 );
+CREATE INDEX tailrace_leases_queue ON tailrace_leases (queue);
 
 CREATE TABLE tailrace_messages (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
     queue      TEXT NOT NULL,
     due_at     INTEGER NOT NULL,           -- Unix milliseconds; 0 in a parking queue
     size       INTEGER NOT NULL,           -- of its body, in bytes
-    owner      INTEGER NOT NULL DEFAULT 0, -- a lease, or 0
+    owner      INTEGER NOT NULL DEFAULT 0, -- its lease, if that exists
     deliveries INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX tailrace_messages_due ON tailrace_messages (queue, due_at);

@@ -3,7 +3,8 @@
 //
 // A message is a small row that changes as it is lent and returned, and a body
 // that never does. A consumer owns the rows that it has claimed for as long as
-// it renews its lease. All times come from the database's clock.
+// its lease exists, so deleting a lease frees them all. All times come from the
+// database's clock.
 package sqlqueue
 
 import (
@@ -48,7 +49,6 @@ type Dialect struct {
 	//	{now}          the time in Unix milliseconds
 	//	{in $1}        tests for being among the numbers in $1, an []int64
 	//	{skip locked}  locks the selected rows, and passes over those that are locked
-	//	{keep}         keeps the selected rows from being deleted
 	Macros *strings.Replacer
 	// Insert returns statements that store each body in each of the queues that
 	// targets selects, as (name, kind), for $1 = name. They pass those queues' names to stored.
@@ -109,7 +109,7 @@ func (b Body) Size() int { return len(b.Envelope) + len(b.Payload) }
 // PageBytes ends a page of large messages early: the one that passes it is the last.
 const PageBytes = 16 << 20
 
-// Claim asks for the first messages of a queue that have no owner. It gets none if its lease is gone.
+// Claim asks for the first messages of a queue that are [Free]. It gets none if its lease is gone.
 type Claim struct {
 	Queue string
 	Lease int64

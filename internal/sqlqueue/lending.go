@@ -11,6 +11,12 @@ const (
 	renewInterval = 2 * time.Second
 )
 
+// Free is the condition that no lease holds a message of the queue that the given SQL names.
+// It is true of what the statement sees, and not of a row that another has claimed since.
+func Free(queue string) string {
+	return `(owner = 0 OR owner NOT IN (SELECT id FROM tailrace_leases WHERE queue = ` + queue + `))`
+}
+
 // stored is a message that was read.
 type stored struct {
 	id         int64
@@ -61,12 +67,6 @@ func (s *session) giveBack(queue string, ids []int64, lease int64) {
 	}
 }
 
-// giveBackAll reads the whole queue. An index of owners would spare this rare case, at a cost to every claim.
-func (s *session) giveBackAll(queue string, lease int64) {
-	s.exec(`UPDATE tailrace_messages SET owner = 0 WHERE queue = $1 AND owner = $2`, queue, lease)
-	s.announce(queue)
-}
-
 func (s *session) announce(queue string) {
 	s.filled[queue] = true
 	if s.dialect.Notify != "" {
@@ -74,22 +74,16 @@ func (s *session) announce(queue string) {
 	}
 }
 
-// reclaim takes back what dead consumers held.
+// reclaim ends the leases of dead consumers.
 func (s *session) reclaim() error {
-	dead := map[int64]string{}
+	var queues []string
 	s.each(`DELETE FROM tailrace_leases WHERE id IN (SELECT id FROM tailrace_leases WHERE expires_at < {now} - $1 {skip locked})
-		RETURNING id, queue`, []any{s.grace}, func(r Row) error {
-		var lease int64
-		var queue string
-		err := r.Scan(&lease, &queue)
-		dead[lease] = queue
-		return err
-	})
+		RETURNING queue`, []any{s.grace}, collect(&queues))
 	if err := s.sync(); err != nil {
 		return err
 	}
-	for lease, queue := range dead {
-		s.giveBackAll(queue, lease)
+	for _, queue := range queues {
+		s.announce(queue)
 	}
 	return nil
 }

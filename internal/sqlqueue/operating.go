@@ -19,9 +19,9 @@ var (
 )
 
 // These count the messages of the queue q.
-const (
+var (
 	countAll     = `(SELECT count(*) FROM tailrace_messages WHERE queue = q.name)`
-	countReady   = `(SELECT count(*) FROM tailrace_messages WHERE queue = q.name AND due_at <= {now} AND owner = 0)`
+	countReady   = `(SELECT count(*) FROM tailrace_messages WHERE queue = q.name AND due_at <= {now} AND ` + Free("q.name") + `)`
 	countWaiting = `(SELECT count(*) FROM tailrace_messages WHERE queue = q.name AND due_at > {now})`
 
 	selectQueues = `SELECT name, kind = 'parking', coalesce(parks_in, ''),
@@ -35,7 +35,7 @@ func queueColumns(q *driver.Queue) []any {
 
 // Stats implements [driver.Driver].
 func (d *Driver) Stats(ctx context.Context, sub driver.Subscription) (driver.Stats, error) {
-	const query = `SELECT ` + countReady + `, ` + countWaiting + `, (SELECT count(*) FROM tailrace_messages WHERE queue = $2)
+	query := `SELECT ` + countReady + `, ` + countWaiting + `, (SELECT count(*) FROM tailrace_messages WHERE queue = $2)
 		FROM tailrace_queues q WHERE name = $1`
 	return askAbout(ctx, d, reads, query, []any{sub.Queue, sub.DeadLetterQueue}, func(stats *driver.Stats) []any {
 		return []any{&stats.Ready, &stats.Waiting, &stats.Parked}

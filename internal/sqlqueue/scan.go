@@ -20,8 +20,6 @@ const (
 	heldPoll = 100 * time.Millisecond
 )
 
-var errInterrupted = errors.New("the scan ended early")
-
 // Scan implements [driver.Driver].
 func (d *Driver) Scan(ctx context.Context, queue string, mode driver.ScanMode, visit driver.Visitor) error {
 	if parking, err := d.isParking(ctx, queue); err != nil {
@@ -63,7 +61,7 @@ type page struct {
 type pager func(ctx context.Context, handle func(ids []int64) error) error
 
 // visitAll reads and decodes each page while the one before is being visited.
-func (s *scan) visitAll(ctx context.Context, pages pager) (err error) {
+func (s *scan) visitAll(ctx context.Context, pages pager) error {
 	reading, stop := context.WithCancel(ctx)
 	ahead := make(chan page)
 	var readErr error
@@ -77,13 +75,9 @@ func (s *scan) visitAll(ctx context.Context, pages pager) (err error) {
 			return err
 		})
 	}()
-	finished := false
 	defer func() { // A visitor may also panic.
 		stop()
 		for range ahead { // This waits for the reader.
-		}
-		if s.holder != nil && !finished {
-			s.holder.end(errInterrupted) // Its Close then looks for what it holds.
 		}
 	}()
 	for p := range ahead {
@@ -91,7 +85,6 @@ func (s *scan) visitAll(ctx context.Context, pages pager) (err error) {
 			return err
 		}
 	}
-	finished = readErr == nil
 	return readErr
 }
 
@@ -154,8 +147,9 @@ func (s *scan) read(ctx context.Context, ids []int64) (page, error) {
 			return nil
 		}
 		args := []any{ids, s.holder.lease}
-		db.exec(`UPDATE tailrace_messages SET owner = $2 WHERE id {in $1} AND owner = 0
-			AND EXISTS (SELECT 1 FROM tailrace_leases WHERE id = $2 {keep})`, args...)
+		// It names the owners that are gone, since one that it does not know may also be new.
+		db.exec(`UPDATE tailrace_messages SET owner = $2 WHERE id {in $1} AND EXISTS (SELECT 1 FROM tailrace_leases WHERE id = $2)
+			AND (owner = 0 OR owner IN (SELECT owner FROM tailrace_messages WHERE id {in $1} AND `+Free("$3")+`))`, ids, s.holder.lease, s.queue)
 		db.each(`SELECT m.id, 0, b.envelope, b.payload, b.payload IS NULL FROM tailrace_messages m JOIN tailrace_bodies b ON b.id = m.id
 			WHERE m.id {in $1} AND m.owner = $2 ORDER BY m.id`, args, readInto(&got.rows))
 		db.each(`SELECT id FROM tailrace_messages WHERE id {in $1} AND owner <> $2`, args, collect(&got.held))

@@ -121,12 +121,7 @@ func (s *stream) leave(db *session) {
 	defer s.mu.Unlock()
 	db.exec(`DELETE FROM tailrace_leases WHERE id = $1`, s.lease)
 	db.remove(s.acks)
-	// After a failure, a claim may have been committed without our knowing.
-	if errors.Is(s.err, driver.ErrClosed) && s.lent == len(s.acks)+len(s.releases) {
-		db.giveBack(s.queue, s.releases, s.lease)
-	} else {
-		db.giveBackAll(s.queue, s.lease)
-	}
+	db.announce(s.queue)
 }
 
 // end stops the worker from serving the stream. Its lease then runs out, unless Close ends it.
@@ -164,10 +159,11 @@ func (s *stream) hasWork() bool {
 	return len(s.acks)+len(s.releases) > 0 || s.creditLocked() > 0 && s.isDue()
 }
 
+var selectNextDue = `SELECT due_at - {now} FROM tailrace_messages WHERE queue = $1 AND ` + Free("$1") + ` ORDER BY due_at LIMIT 1`
+
 func (s *stream) askWhenDue(db *session) {
 	s.dueAt = time.Now().Add(time.Hour)
-	const query = `SELECT due_at - {now} FROM tailrace_messages WHERE queue = $1 AND owner = 0 ORDER BY due_at LIMIT 1`
-	db.each(query, []any{s.queue}, func(r Row) error {
+	db.each(selectNextDue, []any{s.queue}, func(r Row) error {
 		var wait int64
 		err := r.Scan(&wait)
 		wait = min(max(0, wait-s.ahead), time.Hour.Milliseconds())

@@ -36,6 +36,12 @@ func (d Database) exec(t *testing.T, script string) {
 	rig.Must(t, err)
 }
 
+func (d Database) count(t *testing.T, rows string) (n int) {
+	t.Helper()
+	rig.Must(t, d.DB.QueryRowContext(t.Context(), `SELECT count(*) FROM `+rows).Scan(&n)) //nolint:gosec // The cases name them.
+	return n
+}
+
 func (d Database) begin(t *testing.T) *sql.Tx {
 	t.Helper()
 	tx, err := d.DB.BeginTx(t.Context(), nil)
@@ -233,10 +239,26 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		rig.Publish(t, broker, "orders", "m")
 		s.AwaitHandled(1)
 		s.Stop()
-		var left int
-		const rows = `SELECT (SELECT count(*) FROM tailrace_messages) + (SELECT count(*) FROM tailrace_bodies) + (SELECT count(*) FROM tailrace_leases)`
-		rig.Must(t, d.DB.QueryRowContext(t.Context(), rows).Scan(&left))
-		rig.Equal(t, "rows left behind", left, 0)
+		rig.Equal(t, "rows left behind", d.count(t, "tailrace_messages")+d.count(t, "tailrace_bodies")+d.count(t, "tailrace_leases"), 0)
+	},
+
+	// Finding them would mean reading the whole queue, in the commit that renews the living leases.
+	"ADeadLeaseFreesItsMessagesUntouched": func(t *testing.T, d Database, broker *brokers.Broker) {
+		rig.Must(t, broker.Declare(t.Context(), Orders))
+		rig.Publish(t, broker, "orders", "first", "second", "third")
+		d.exec(t, `INSERT INTO tailrace_leases (queue, expires_at) VALUES ('orders', 0);
+			UPDATE tailrace_messages SET owner = (SELECT id FROM tailrace_leases), deliveries = 1`)
+		rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{})
+		stream, err := broker.Driver().Consume(t.Context(), Orders, 1)
+		rig.Must(t, err)
+		delivery, err := stream.Next(t.Context())
+		rig.Must(t, err)
+		rig.Equal(t, "delivered", delivery.Message.ID, "first")
+		rig.Equal(t, "redelivered", delivery.Redelivered, true)
+		rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{Ready: 2})
+		rig.Must(t, stream.Close())
+		rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{Ready: 3})
+		rig.Equal(t, "rows that were rewritten", d.count(t, `tailrace_messages WHERE owner = 0`), 0)
 	},
 
 	"OrderHoldsAcrossAnOutage": func(t *testing.T, d Database, broker *brokers.Broker) {

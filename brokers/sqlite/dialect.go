@@ -47,19 +47,15 @@ func isBusy(err error) bool {
 }
 
 func insert(targets, name string, bodies []sqlqueue.Body, stored func(sqlqueue.Row) error) []sqlqueue.Statement {
-	message := `INSERT INTO tailrace_messages (queue, due_at, size)
-		SELECT name, CASE WHEN kind = 'parking' AND $2 = 0 THEN 0 ELSE {now} + $2 END, $3 FROM (` + targets + `)`
-	const body = `INSERT INTO tailrace_bodies (id, envelope, payload)
-		SELECT id, $1, $2 FROM tailrace_messages WHERE id > last_insert_rowid() - changes() AND changes() > 0`
-	statements := make([]sqlqueue.Statement, 0, 2*len(bodies)+1)
+	query := `INSERT INTO tailrace_sends (due, size, envelope, payload) VALUES (
+		(SELECT json_group_object(name, CASE WHEN kind = 'parking' AND $2 = 0 THEN 0 ELSE {now} + $2 END) FROM (` + targets + `)), $3, $4, $5)`
+	statements := make([]sqlqueue.Statement, 0, len(bodies)+1)
 	for _, b := range bodies {
 		var payload any // A nil slice would be stored as an empty one.
 		if b.Payload != nil {
 			payload = b.Payload
 		}
-		statements = append(statements,
-			sqlqueue.Statement{SQL: message, Args: []any{name, b.Delay, b.Size()}},
-			sqlqueue.Statement{SQL: body, Args: []any{string(b.Envelope), payload}})
+		statements = append(statements, sqlqueue.Statement{SQL: query, Args: []any{name, b.Delay, b.Size(), string(b.Envelope), payload}})
 	}
 	// This comes last, since a caller's transaction that reads first cannot wait for the write lock.
 	return append(statements, sqlqueue.Statement{SQL: `SELECT name FROM (` + targets + `)`, Args: []any{name}, Read: stored})

@@ -2,13 +2,19 @@ package sqlite_test
 
 import (
 	"context"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/internal/sqlqueue/sqlqueuetest"
+	"github.com/tailrace-go/tailrace/middleware"
+	"github.com/tailrace-go/tailrace/router"
 )
 
 // holdLock takes the write lock as another program would, and lets go of it later.
@@ -66,4 +72,48 @@ func TestLongLockCostsNoLease(t *testing.T) {
 	var leases int
 	rig.Must(t, db.QueryRowContext(t.Context(), `SELECT count(*) FROM tailrace_leases`).Scan(&leases))
 	rig.Equal(t, "leases", leases, consumers)
+}
+
+// The line of transactions is far longer than a lease, though each is short.
+func TestQueuedTransactionsDelayNoRenewal(t *testing.T) {
+	t.Parallel()
+	const handlers, each = 64, 250 * time.Millisecond
+	path := tempPath(t)
+	broker, db := open(t, path), openSQL(t, path)
+	rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
+	store, err := middleware.SQLiteOnceStore(t.Context(), db)
+	rig.Must(t, err)
+	once, err := middleware.Once(middleware.OnceConfig{Store: store, InTx: true})
+	rig.Must(t, err)
+	rig.Publish(t, broker, "orders", rig.IDs("m", handlers)...)
+
+	var firstExpiry, handled, handledAtRenewal atomic.Int64
+	route := router.Route{Topic: "orders", Concurrency: handlers, Middleware: []message.HandlerMiddleware{once}}
+	s := rig.Start(t, broker, route, func(msg *message.Message) error {
+		var expiry int64
+		err := middleware.TxFrom(msg.Context()).QueryRowContext(msg.Context(), `SELECT expires_at FROM tailrace_leases`).Scan(&expiry)
+		firstExpiry.CompareAndSwap(0, expiry)
+		if handled.Add(1); expiry == firstExpiry.Load() {
+			handledAtRenewal.Store(handled.Load())
+			time.Sleep(each)
+		}
+		return err
+	})
+	s.AwaitHandled(handlers)
+	if n := handledAtRenewal.Load(); n > handlers/2 {
+		t.Errorf("the lease was not renewed during %d transactions of %v", n, each)
+	}
+}
+
+func TestANewcomerLetsALateHolderRenew(t *testing.T) {
+	t.Parallel()
+	path := tempPath(t)
+	broker := open(t, path)
+	rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
+	execute(t, path, `INSERT INTO tailrace_leases (queue, expires_at) VALUES ('orders', 0)`)
+	soon, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	_, err := broker.Driver().Consume(soon, sqlqueuetest.Orders, 1)
+	rig.ErrorHas(t, err, context.DeadlineExceeded.Error())
+	rig.Equal(t, "late leases", count(t, path, "tailrace_leases WHERE expires_at = 0"), 1)
 }

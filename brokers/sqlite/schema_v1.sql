@@ -39,6 +39,15 @@ CREATE TABLE tailrace_bodies (
     payload  BLOB
 );
 
+-- One statement stores a message with its body, so no caller's transaction can commit half of one.
+-- due is JSON: the due_at for each queue that gets a copy.
+CREATE VIEW tailrace_sends (due, size, envelope, payload) AS SELECT NULL, NULL, NULL, NULL WHERE FALSE;
+CREATE TRIGGER tailrace_send INSTEAD OF INSERT ON tailrace_sends BEGIN
+    INSERT INTO tailrace_messages (queue, due_at, size) SELECT key, value, NEW.size FROM json_each(NEW.due);
+    INSERT INTO tailrace_bodies (id, envelope, payload)
+        SELECT id, NEW.envelope, NEW.payload FROM tailrace_messages WHERE id > last_insert_rowid() - changes() AND changes() > 0;
+END;
+
 CREATE TABLE tailrace_journal (
     id         INTEGER PRIMARY KEY AUTOINCREMENT,
     queue      TEXT NOT NULL,

@@ -100,6 +100,7 @@ func open(
 // InTx returns a publisher whose messages are delivered if tx commits, and
 // otherwise never. tx must be on the broker's file. The broker cannot write
 // until tx ends, so do not wait for the broker's own Publish meanwhile.
+// A publish that has begun is not cancelled, since SQLite would roll back all of tx.
 func InTx(broker *brokers.Broker, tx *sql.Tx) brokers.TxPublisher {
 	return sqlqueue.InTx(broker, "sqlite", sqlqueue.Tx{Tx: tx})
 }

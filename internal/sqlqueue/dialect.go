@@ -70,6 +70,8 @@ type Dialect struct {
 	Checks []Check
 }
 
+func (d *Dialect) isFile() bool { return d.WriteLock != nil }
+
 // Runner runs statements in order, in as few round trips as it can, up to the first that fails.
 type Runner interface {
 	Run(ctx context.Context, statements []Statement) error

@@ -38,7 +38,7 @@ func Open(ctx context.Context, dialect Dialect) (*Driver, error) {
 	d.life, d.stop = context.WithCancel(context.Background())
 	d.lender = d.startWorker(true)
 	d.sender, d.clerk = d.lender, d.lender
-	if dialect.WriteLock == nil {
+	if !dialect.isFile() {
 		d.sender, d.clerk = d.startWorker(false), d.startWorker(false)
 	}
 	if err := do(ctx, d.clerk, reads, func(*session) {}); err != nil && !isEmpty(err) {
@@ -143,6 +143,9 @@ func (d *Driver) consume(ctx context.Context, s *stream) (driver.Stream, error) 
 // start gets a stream its lease, and has it served.
 func (d *Driver) start(ctx context.Context, s *stream) (err error) {
 	s.driver, s.arrived = d, make(chan struct{}, 1)
+	if err := d.awaitLateRenewals(ctx); err != nil {
+		return err
+	}
 	var abandoned []*stream
 	s.lease, err = call(ctx, d.lender, writes, func(db *session, lease *int64) error {
 		d.mu.Lock()

@@ -1,14 +1,18 @@
 package sqlqueue
 
 import (
+	"context"
 	"time"
 
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
 const (
 	leaseTime     = 10 * time.Second
 	renewInterval = 2 * time.Second
+	// lateRenewal is ample for a consumer that has long waited for a file's lock to get it.
+	lateRenewal = 4 * longestPause
 )
 
 // Free is the condition that no lease holds a message of the queue that the given SQL names.
@@ -72,6 +76,23 @@ func (s *session) announce(queue string) {
 	if s.dialect.Notify != "" {
 		s.exec(s.dialect.Notify, queue)
 	}
+}
+
+// awaitLateRenewals gives the holders of expired leases a moment in which the file is
+// not locked. A newcomer cannot know whether they have died, or were kept from renewing.
+func (d *Driver) awaitLateRenewals(ctx context.Context) error {
+	if !d.dialect.isFile() {
+		return nil
+	}
+	expired, err := call(ctx, d.lender, writes, func(db *session, expired *bool) error {
+		db.each(`SELECT EXISTS (SELECT 1 FROM tailrace_leases WHERE expires_at < {now})`, nil, into(expired))
+		return nil
+	})
+	if err != nil || !expired {
+		return err
+	}
+	intake.Sleep(ctx, lateRenewal)
+	return ctx.Err()
 }
 
 // reclaim ends the leases of dead consumers.

@@ -57,6 +57,12 @@ func (p *txPublisher) Send(ctx context.Context, topic string, messages ...deadle
 func (*txPublisher) Close() error { return nil }
 
 func (d *Driver) sendIn(ctx context.Context, tx Runner, to address, bodies []Body) (*insert, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	if d.dialect.isFile() { // To interrupt a write, SQLite rolls back the whole transaction, and commits each later statement by itself.
+		ctx = context.WithoutCancel(ctx)
+	}
 	db := newSession(ctx, d.dialect, tx)
 	if !d.hasSchema.Load() { // Naming a missing table would abort the transaction.
 		switch version, err := db.schemaVersion(); {

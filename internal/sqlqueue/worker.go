@@ -212,8 +212,8 @@ func (w *worker) serve(jobs []*job, streams []*stream) error {
 		}
 		return nil
 	}
-	renew := len(streams) > 0 && time.Since(w.renewedAt) >= renewInterval
-	if needed == reads && !renew && !slices.ContainsFunc(streams, (*stream).hasWork) {
+	mustRenew := func() bool { return len(streams) > 0 && time.Since(w.renewedAt) >= renewInterval }
+	if needed == reads && !mustRenew() && !slices.ContainsFunc(streams, (*stream).hasWork) {
 		if len(jobs) == 0 {
 			return nil
 		}
@@ -222,7 +222,9 @@ func (w *worker) serve(jobs []*job, streams []*stream) error {
 
 	turns := make([]turn, len(streams))
 	var lost map[int64]error
+	var renew bool
 	err := db.write(func() error {
+		renew = mustRenew() // The wait for this turn may have been long.
 		db.grace = w.stall.note().Milliseconds()
 		if err := runJobs(); err != nil {
 			return err
@@ -315,7 +317,7 @@ func (w *worker) connect(create bool) (err error) {
 
 // dropIfDead spares the next call a connection that a server, pooler or firewall ended while it was idle.
 func (w *worker) dropIfDead() {
-	if isFile := w.driver.dialect.WriteLock != nil; isFile || w.conn == nil || time.Since(w.usedAt) < TrustedIdle {
+	if w.driver.dialect.isFile() || w.conn == nil || time.Since(w.usedAt) < TrustedIdle {
 		return
 	}
 	if w.conn.Run(w.driver.life, []Statement{{SQL: `SELECT 1`, Script: true}}) != nil {

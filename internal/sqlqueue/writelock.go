@@ -13,12 +13,15 @@ const (
 	shortestPause = 5 * time.Millisecond
 	// longestPause is enough for SQLite's busy handler, which tries every 100 ms.
 	longestPause = 120 * time.Millisecond
+	// longestQueueing is how long a driver, which has leases to renew, waits behind any number of others.
+	longestQueueing = 500 * time.Millisecond
 )
 
 // WriteLock is the line in which a process's connections wait for a database's one write lock.
 type WriteLock struct {
-	// turn serves its senders first come, first served.
-	turn chan struct{}
+	// Both serve their senders first come, first served. Only the head of the
+	// line waits for turn, and any driver that has left the line.
+	line, turn chan struct{}
 	// restedAt is when the rest that is owed would be over, if it began at the last release.
 	restedAt time.Time
 }
@@ -27,14 +30,19 @@ var writeLocks sync.Map
 
 // WriteLockOf returns the process's line for a file.
 func WriteLockOf(path string) *WriteLock {
-	lock, _ := writeLocks.LoadOrStore(path, &WriteLock{turn: make(chan struct{}, 1)})
+	lock, _ := writeLocks.LoadOrStore(path, &WriteLock{line: make(chan struct{}, 1), turn: make(chan struct{}, 1)})
 	return lock.(*WriteLock) //nolint:forcetypeassert // Nothing else is stored.
 }
 
-// hold runs a transaction in its turn. A nil lock has no line.
+// hold runs a driver's transaction in its turn. A nil lock has no line.
 func (l *WriteLock) hold(transaction func() error) error {
 	if l == nil {
 		return transaction()
+	}
+	select {
+	case l.line <- struct{}{}:
+		defer func() { <-l.line }()
+	case <-time.After(longestQueueing):
 	}
 	l.turn <- struct{}{}
 	defer l.begin()()
@@ -47,9 +55,19 @@ func (l *WriteLock) Take(ctx context.Context) (release func(), err error) {
 		return func() {}, nil
 	}
 	select {
-	case l.turn <- struct{}{}:
-		return l.begin(), nil
+	case l.line <- struct{}{}:
 	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	select {
+	case l.turn <- struct{}{}:
+		end := l.begin()
+		return func() {
+			end()
+			<-l.line
+		}, nil
+	case <-ctx.Done():
+		<-l.line
 		return nil, ctx.Err()
 	}
 }

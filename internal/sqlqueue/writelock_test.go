@@ -36,3 +36,26 @@ func TestWriteLockTakesTurnsAndRests(t *testing.T) {
 		}
 	})
 }
+
+func TestADriverLeavesALongLine(t *testing.T) {
+	path := t.TempDir()
+	synctest.Test(t, func(t *testing.T) {
+		const each = 300 * time.Millisecond
+		lock := WriteLockOf(path)
+		var others sync.WaitGroup
+		defer others.Wait()
+		for range 100 {
+			others.Go(func() {
+				release, _ := lock.Take(t.Context())
+				time.Sleep(each)
+				release()
+			})
+		}
+		synctest.Wait()
+		began := time.Now()
+		_ = lock.hold(func() error { return nil })
+		if waited := time.Since(began); waited > longestQueueing+each+2*longestPause {
+			t.Errorf("it waited for %v", waited)
+		}
+	})
+}

@@ -3,10 +3,12 @@ package sqlqueuetest
 
 import (
 	"bytes"
+	"context"
 	"database/sql"
 	"errors"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -69,6 +71,29 @@ func is(t *testing.T, got, want error) {
 	if !errors.Is(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
+}
+
+// fuse is a context that ends once it has been looked at so many times.
+type fuse struct {
+	context.Context //nolint:containedctx // It is one.
+	cancel          context.CancelFunc
+	looksLeft       atomic.Int64
+}
+
+func cancelAfter(t *testing.T, looks int64) *fuse {
+	t.Helper()
+	f := &fuse{}
+	f.Context, f.cancel = context.WithTimeout(t.Context(), rig.Patience)
+	t.Cleanup(f.cancel)
+	f.looksLeft.Store(looks)
+	return f
+}
+
+func (f *fuse) Done() <-chan struct{} {
+	if f.looksLeft.Add(-1) < 0 {
+		f.cancel()
+	}
+	return f.Context.Done()
 }
 
 // TakeAll is a visitor that removes everything.
@@ -156,6 +181,27 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		other := memory.New()
 		defer other.Close()
 		is(t, d.InTx(other, tx).Publish("orders", traced), errors.ErrUnsupported)
+	},
+
+	"ACancelledPublishLeavesNothingToCommit": func(t *testing.T, d Database, broker *brokers.Broker) {
+		rig.Must(t, broker.Declare(t.Context(), Orders))
+		d.exec(t, `CREATE TABLE sales (id TEXT)`)
+		sales, published := 0, 0
+		for looks, outlasted := int64(0), false; !outlasted; looks++ {
+			tx, ctx := d.begin(t), cancelAfter(t, looks)
+			_, err := tx.ExecContext(t.Context(), `INSERT INTO sales VALUES ('a')`)
+			rig.Must(t, err)
+			err = d.InTx(broker, tx).Send(ctx, "orders", make([]deadletter.Envelope, 3)...)
+			outlasted = ctx.looksLeft.Load() >= 0
+			if tx.Commit() == nil { // PostgreSQL's client ends the connection of a statement that it interrupts.
+				if sales++; err == nil {
+					published += 3
+				}
+			}
+			rig.Equal(t, "sales, messages and bodies",
+				[]int{d.count(t, "sales"), d.count(t, "tailrace_messages"), d.count(t, "tailrace_bodies")}, []int{sales, published, published})
+		}
+		rig.Equal(t, "some were published", published > 0, true)
 	},
 
 	"AnyBytesAreStored": func(t *testing.T, _ Database, broker *brokers.Broker) {

@@ -17,16 +17,21 @@ import (
 	"github.com/tailrace-go/tailrace/router"
 )
 
-// holdLock takes the write lock as another program would, and lets go of it later.
-func holdLock(t *testing.T, path string, duration time.Duration) (released <-chan struct{}) {
+// lock takes the write lock as another program would.
+func lock(t *testing.T, path string) (release func()) {
 	t.Helper()
 	tx, err := openSQL(t, path).BeginTx(t.Context(), nil)
 	rig.Must(t, err)
 	_, err = tx.ExecContext(t.Context(), `UPDATE tailrace_schema SET version = version`)
 	rig.Must(t, err)
-	done := make(chan struct{})
+	return func() { _ = tx.Rollback() }
+}
+
+func holdLock(t *testing.T, path string, duration time.Duration) (released <-chan struct{}) {
+	t.Helper()
+	release, done := lock(t, path), make(chan struct{})
 	time.AfterFunc(duration, func() {
-		_ = tx.Rollback()
+		release()
 		close(done)
 	})
 	return done
@@ -116,4 +121,22 @@ func TestANewcomerLetsALateHolderRenew(t *testing.T) {
 	_, err := broker.Driver().Consume(soon, sqlqueuetest.Orders, 1)
 	rig.ErrorHas(t, err, context.DeadlineExceeded.Error())
 	rig.Equal(t, "late leases", count(t, path, "tailrace_leases WHERE expires_at = 0"), 1)
+}
+
+// Counting a deep queue takes long, so it and the writing must not wait for each other.
+func TestCountingHasItsOwnConnection(t *testing.T) {
+	t.Parallel()
+	path := tempPath(t)
+	broker := open(t, path)
+	rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
+	rig.Publish(t, broker, "orders", "lent", "ready")
+	stream, err := broker.Driver().Consume(t.Context(), sqlqueuetest.Orders, 1)
+	rig.Must(t, err)
+	delivery, err := stream.Next(t.Context())
+	rig.Must(t, err)
+	defer lock(t, path)()
+	stream.Ack(delivery.Tag)
+	stats, err := broker.Stats(t.Context(), sqlqueuetest.Orders)
+	rig.Must(t, err)
+	rig.Equal(t, "stats", stats, brokers.Stats{Ready: 1})
 }

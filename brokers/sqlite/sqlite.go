@@ -54,21 +54,12 @@ func Open(ctx context.Context, path string) (*brokers.Broker, error) {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		return nil, fmt.Errorf("%s is a folder, not a database file", name)
 	}
-	db, err := sql.Open("sqlite", "file:"+(&url.URL{Path: filepath.ToSlash(path)}).EscapedPath())
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	return open(ctx, name, path, db.Close, func(ctx context.Context, create bool) (sqlqueue.Conn, error) {
-		if _, err := os.Stat(path); !create && errors.Is(err, fs.ErrNotExist) {
-			return nil, sqlqueue.ErrNoDatabase
-		}
-		return connect(ctx, db, create)
-	})
+	return open(ctx, name, path, nil)
 }
 
 // New returns a broker in the caller's database, which must use the driver
 // modernc.org/sqlite and stays the caller's to close. The broker keeps one of
-// the pool's connections, and puts the database in WAL mode.
+// the pool's connections, opens one of its own to count on, and puts the database in WAL mode.
 func New(ctx context.Context, db *sql.DB) (*brokers.Broker, error) {
 	if db.Stats().MaxOpenConnections == 1 {
 		return nil, errors.New("sqlite: the pool allows one connection, and the broker would keep it; raise SetMaxOpenConns")
@@ -80,16 +71,29 @@ func New(ctx context.Context, db *sql.DB) (*brokers.Broker, error) {
 	if path == "" {
 		return nil, errNoFile
 	}
-	return open(ctx, "sqlite:"+path, path, func() error { return nil }, func(ctx context.Context, create bool) (sqlqueue.Conn, error) {
-		return connect(ctx, db, create)
-	})
+	return open(ctx, "sqlite:"+path, path, connector(db, path))
 }
 
-func open(
-	ctx context.Context, name, path string, release func() error, connect func(context.Context, bool) (sqlqueue.Conn, error),
-) (*brokers.Broker, error) {
+func connector(db *sql.DB, path string) sqlqueue.Connector {
+	return func(ctx context.Context, create bool) (sqlqueue.Conn, error) {
+		if _, err := os.Stat(path); !create && errors.Is(err, fs.ErrNotExist) {
+			return nil, sqlqueue.ErrNoDatabase
+		}
+		return connect(ctx, db, create)
+	}
+}
+
+// open writes through callers, if that is set.
+func open(ctx context.Context, name, path string, callers sqlqueue.Connector) (*brokers.Broker, error) {
+	own, err := sql.Open("sqlite", "file:"+(&url.URL{Path: filepath.ToSlash(path)}).EscapedPath())
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
 	database := dialect
-	database.Name, database.Connect, database.Close, database.WriteLock = name, connect, release, sqlqueue.WriteLockOf(path)
+	database.Name, database.Close, database.WriteLock = name, own.Close, sqlqueue.WriteLockOf(path)
+	if database.Connect, database.ConnectToCount = callers, connector(own, path); callers == nil {
+		database.Connect = database.ConnectToCount
+	}
 	d, err := sqlqueue.Open(ctx, database)
 	if err != nil {
 		return nil, err

@@ -16,22 +16,25 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/driver"
 )
 
-// ErrNoDatabase is what Dialect.Connect returns when it may not create one.
+// ErrNoDatabase is what a Connector returns when it may not create one.
 var ErrNoDatabase = errors.New("the database does not exist")
+
+// Connector returns a connection whose commits are durable. Unless create is set, it changes nothing in the database.
+type Connector func(ctx context.Context, create bool) (Conn, error)
 
 // Dialect adapts the driver to one database.
 type Dialect struct {
 	// Name names the database for people, without credentials.
-	Name string
-	// Connect returns a connection whose commits are durable. Unless create is
-	// set, it changes nothing in the database.
-	Connect func(ctx context.Context, create bool) (Conn, error)
-	// Close releases what Connect holds.
+	Name    string
+	Connect Connector
+	// ConnectToCount, if set, gives counting a connection of its own, since that reads whole queues.
+	ConnectToCount Connector
+	// Close releases what the connectors hold.
 	Close func() error
 	// Busy reports whether an error only means that another connection was in the way.
 	Busy func(error) bool
 	// WriteLock is set if the database has one writer at a time. The driver then
-	// keeps one connection, and otherwise one for each kind of work.
+	// writes on one connection, and otherwise on one for each kind of work.
 	WriteLock *WriteLock
 	// CloseTimeout bounds the wait for a stream's last commit.
 	CloseTimeout time.Duration

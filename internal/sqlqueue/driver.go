@@ -16,13 +16,15 @@ import (
 // Driver is a [driver.Driver] on a SQL database.
 type Driver struct {
 	dialect *Dialect
-	// lender serves the streams, sender stores messages, and clerk does the rest. They may be one worker.
-	lender, sender, clerk *worker
-	life                  context.Context //nolint:containedctx // It is the driver's lifetime.
-	stop                  context.CancelFunc
-	running               sync.WaitGroup
-	watch                 sync.Once
-	hasSchema             atomic.Bool
+	// lender serves the streams, sender stores messages, counter reads whole queues, and clerk does the rest.
+	// One worker may be several of them.
+	lender, sender, counter, clerk *worker
+
+	life      context.Context //nolint:containedctx // It is the driver's lifetime.
+	stop      context.CancelFunc
+	running   sync.WaitGroup
+	watch     sync.Once
+	hasSchema atomic.Bool
 
 	mu      sync.Mutex
 	streams []*stream
@@ -36,10 +38,13 @@ type Driver struct {
 func Open(ctx context.Context, dialect Dialect) (*Driver, error) {
 	d := &Driver{dialect: &dialect, appended: make(chan struct{})}
 	d.life, d.stop = context.WithCancel(context.Background())
-	d.lender = d.startWorker(true)
+	d.lender = d.startWorker(dialect.Connect, true)
 	d.sender, d.clerk = d.lender, d.lender
 	if !dialect.isFile() {
-		d.sender, d.clerk = d.startWorker(false), d.startWorker(false)
+		d.sender, d.clerk = d.startWorker(dialect.Connect, false), d.startWorker(dialect.Connect, false)
+	}
+	if d.counter = d.clerk; dialect.ConnectToCount != nil {
+		d.counter = d.startWorker(dialect.ConnectToCount, false)
 	}
 	if err := do(ctx, d.clerk, reads, func(*session) {}); err != nil && !isEmpty(err) {
 		return nil, errors.Join(err, d.Close())
@@ -95,12 +100,12 @@ func (d *Driver) Declare(ctx context.Context, sub driver.Subscription) ([]string
 }
 
 // askAbout selects one row about the queue $1, which must exist.
-func askAbout[T any](ctx context.Context, d *Driver, access access, query string, args []any, columns func(*T) []any) (zero T, err error) {
+func askAbout[T any](ctx context.Context, w *worker, access access, query string, args []any, columns func(*T) []any) (zero T, err error) {
 	queue, _ := args[0].(string)
 	if err := checkName(queue); err != nil {
 		return zero, err
 	}
-	answer, err := call(ctx, d.clerk, access, func(db *session, answer **T) error {
+	answer, err := call(ctx, w, access, func(db *session, answer **T) error {
 		db.each(query, args, func(r Row) error {
 			*answer = new(T)
 			return r.Scan(columns(*answer)...)
@@ -119,7 +124,7 @@ func askAbout[T any](ctx context.Context, d *Driver, access access, query string
 func oneColumn[T any](value *T) []any { return []any{value} }
 
 func (d *Driver) isParking(ctx context.Context, queue string) (bool, error) {
-	return askAbout(ctx, d, reads, `SELECT kind = 'parking' FROM tailrace_queues WHERE name = $1`, []any{queue}, oneColumn[bool])
+	return askAbout(ctx, d.clerk, reads, `SELECT kind = 'parking' FROM tailrace_queues WHERE name = $1`, []any{queue}, oneColumn[bool])
 }
 
 // Consume implements [driver.Driver].

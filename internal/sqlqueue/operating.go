@@ -37,19 +37,19 @@ func queueColumns(q *driver.Queue) []any {
 func (d *Driver) Stats(ctx context.Context, sub driver.Subscription) (driver.Stats, error) {
 	query := `SELECT ` + countReady + `, ` + countWaiting + `, (SELECT count(*) FROM tailrace_messages WHERE queue = $2)
 		FROM tailrace_queues q WHERE name = $1`
-	return askAbout(ctx, d, reads, query, []any{sub.Queue, sub.DeadLetterQueue}, func(stats *driver.Stats) []any {
+	return askAbout(ctx, d.counter, reads, query, []any{sub.Queue, sub.DeadLetterQueue}, func(stats *driver.Stats) []any {
 		return []any{&stats.Ready, &stats.Waiting, &stats.Parked}
 	})
 }
 
 // Queue implements [driver.Inspector].
 func (d *Driver) Queue(ctx context.Context, name string) (driver.Queue, error) {
-	return askAbout(ctx, d, reads, selectQueues+` WHERE name = $1`, []any{name}, queueColumns)
+	return askAbout(ctx, d.counter, reads, selectQueues+` WHERE name = $1`, []any{name}, queueColumns)
 }
 
 // Queues implements [driver.Inspector].
 func (d *Driver) Queues(ctx context.Context) ([]driver.Queue, error) {
-	queues, err := call(ctx, d.clerk, reads, func(db *session, queues *[]driver.Queue) error {
+	queues, err := call(ctx, d.counter, reads, func(db *session, queues *[]driver.Queue) error {
 		db.each(selectQueues, nil, func(r Row) error {
 			*queues = append(*queues, driver.Queue{})
 			return r.Scan(queueColumns(&(*queues)[len(*queues)-1])...)
@@ -65,13 +65,13 @@ func (d *Driver) Queues(ctx context.Context) ([]driver.Queue, error) {
 // SetPaused implements [driver.Pauser].
 func (d *Driver) SetPaused(ctx context.Context, queue string, paused bool) error {
 	const update = `UPDATE tailrace_queues SET paused = $2 WHERE name = $1 AND parks_in IS NOT NULL RETURNING paused`
-	_, err := askAbout(ctx, d, writes, update, []any{queue, paused}, oneColumn[bool])
+	_, err := askAbout(ctx, d.clerk, writes, update, []any{queue, paused}, oneColumn[bool])
 	return err
 }
 
 // Paused implements [driver.Pauser].
 func (d *Driver) Paused(ctx context.Context, queue string) (bool, error) {
-	paused, err := askAbout(ctx, d, reads, `SELECT paused FROM tailrace_queues WHERE name = $1`, []any{queue}, oneColumn[bool])
+	paused, err := askAbout(ctx, d.clerk, reads, `SELECT paused FROM tailrace_queues WHERE name = $1`, []any{queue}, oneColumn[bool])
 	if errors.Is(err, driver.ErrQueueNotFound) {
 		return false, nil
 	}
@@ -97,7 +97,7 @@ var orphans = Check{
 func (d *Driver) Examine(ctx context.Context) ([]driver.Finding, error) {
 	var findings []driver.Finding
 	for _, check := range slices.Concat(d.dialect.Checks, []Check{orphans}) {
-		subjects, err := call(ctx, d.clerk, reads, func(db *session, subjects *[]string) error {
+		subjects, err := call(ctx, d.counter, reads, func(db *session, subjects *[]string) error {
 			db.each(check.Query, nil, collect(subjects))
 			return nil
 		})

@@ -77,6 +77,7 @@ func do(ctx context.Context, w *worker, access access, work func(*session)) erro
 // shares one round trip and one commit, and so one flush to disk.
 type worker struct {
 	driver *Driver
+	dial   Connector
 	// lends is set for the worker that serves the streams.
 	lends bool
 	woken chan struct{}
@@ -95,8 +96,8 @@ type worker struct {
 	stall    stall
 }
 
-func (d *Driver) startWorker(lends bool) *worker {
-	w := &worker{driver: d, lends: lends, woken: make(chan struct{}, 1)}
+func (d *Driver) startWorker(dial Connector, lends bool) *worker {
+	w := &worker{driver: d, dial: dial, lends: lends, woken: make(chan struct{}, 1)}
 	d.running.Go(w.run)
 	return w
 }
@@ -303,7 +304,7 @@ func (w *worker) connect(create bool) (err error) {
 		return nil
 	}
 	d := w.driver
-	if w.conn, err = d.dialect.Connect(d.life, create); err != nil {
+	if w.conn, err = w.dial(d.life, create); err != nil {
 		return err
 	}
 	w.session = newSession(d.life, d.dialect, w.conn)

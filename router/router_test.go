@@ -143,7 +143,8 @@ func TestLogHoldsNoPayloadOrPassword(t *testing.T) {
 		}
 	})
 	rig.Must(t, broker.Publish("orders", message.NewMessage("m", []byte(`{"password":"hunter2","card":"4111111111111111"}`))))
-	log := s.AwaitParked(1).Log
+	s.AwaitParked(1)
+	log := s.Stop().Log
 	if strings.Contains(log, "4111") || strings.Contains(log, "hunter2") || strings.Count(log, "message_id=m") != 3 {
 		t.Errorf("want three lines without secrets:\n%s", log)
 	}

@@ -82,8 +82,13 @@ func (e *env) killBetweenAttempts(t *testing.T, inPlace bool) {
 		for ; did.kind == "call"; did = rig.Receive(t, "a retry or a letter", events) {
 			calls = append(calls, did.detail)
 		}
-		service.Kill()
-		if parked = did.kind == "parked"; len(calls) > 20 {
+		// It goes on until the kill, which may come late, and may cut off its last word.
+		for service.Kill(); len(events) > 0; {
+			if did = <-events; did.kind == "call" {
+				calls = append(calls, did.detail)
+			}
+		}
+		if parked = len(rig.Letters(t, e.broker, e.dlq)) > 0; len(calls) > 20 {
 			t.Fatalf("it loops: %v", calls)
 		}
 	}

@@ -1,6 +1,7 @@
 package brokertest
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"strings"
@@ -27,6 +28,7 @@ var nothingLoops = []testCase{
 		s.AwaitParked(1)
 		record := s.Stop()
 		rig.Equal(t, "attempts", record.Attempts("m"), []int{1, 2, 3})
+		first := slices.MinFunc(record.Retried, func(a, b deadletter.Letter) int { return cmp.Compare(a.Attempts, b.Attempts) }) // Hooks can overtake each other.
 		rig.Equal(t, "the last error that the handler saw", record.Calls[2].Attempt.LastError.Message, errDown.Error())
 		e.awaitStats(t, brokers.Stats{Parked: 1})
 
@@ -35,9 +37,9 @@ var nothingLoops = []testCase{
 		rig.Equal(t, "reason", letter.Reason, deadletter.Exhausted)
 		rig.Equal(t, "attempts", letter.Attempts, 3)
 		rig.Equal(t, "dialect", letter.Dialect, deadletter.DialectTailrace)
-		rig.Equal(t, "origin", letter.Origin, record.Retried[0].Origin)
+		rig.Equal(t, "origin", letter.Origin, first.Origin)
 		rig.Equal(t, "origin queue", letter.Origin.Queue, e.topic)
-		rig.Equal(t, "first failure", letter.FirstFailedAt, record.Retried[0].LastFailedAt)
+		rig.Equal(t, "first failure", letter.FirstFailedAt, first.LastFailedAt)
 		rig.Equal(t, "trace", letter.TraceID, traceparent[3:35])
 		rig.Equal(t, "headers", letter.Message.Headers, deadletter.Headers{{Name: "traceparent", Value: traceparent}})
 		var history []int

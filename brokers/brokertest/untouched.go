@@ -127,7 +127,7 @@ var failureStaysLocal = []testCase{
 
 		e.publish(t, "sentinel") // Any stray copy is ahead of it.
 		for _, other := range others {
-			other.Await("the sentinel", func(r rig.Record) bool { return len(r.Attempts("sentinel")) > 0 })
+			other.Await("the sentinel", func(r rig.Record) bool { return len(r.Attempts("sentinel")) > 0 && len(r.Attempts("m")) > 0 })
 			rig.Equal(t, "another group's messages", other.Stop().HandledIDs(), []string{"m", "sentinel"})
 		}
 	}},

@@ -233,7 +233,7 @@ func TestReplicasJoinAndLeaveDuringWaits(t *testing.T) {
 
 func TestRebalanceKeepsTheCountOfARetryInPlace(t *testing.T) {
 	cluster, _, route := setUp(t)
-	route.Ordered, route.Retry = true, middleware.RetryPolicy{MaxAttempts: 2, Waits: []time.Duration{5 * time.Second}, NoJitter: true}
+	route.Ordered, route.Retry = true, middleware.RetryPolicy{MaxAttempts: 2, Waits: []time.Duration{12 * time.Second}, NoJitter: true}
 	first := rig.Start(t, cluster.Open(t), route, rig.Fail(errDown))
 	rig.Publish(t, cluster.Open(t), route.Topic, "m")
 	due := first.AwaitRetried(1).Retried[0].RetryAt

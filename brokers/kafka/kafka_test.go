@@ -21,7 +21,8 @@ func TestPromises(t *testing.T) {
 	cluster := kafkatest.Require(t)
 	t.Parallel()
 	brokertest.Run(t, brokertest.Harness{
-		URL: cluster.URL,
+		// The services that are killed have the shortest session that Kafka allows, so that cases wait less for them.
+		URL: cluster.With("session_timeout=6s").URL, Open: cluster.Open,
 		DeleteQueue: func(t *testing.T, queue string) {
 			t.Helper()
 			cluster.Dial(t).Delete(queue)

@@ -8,6 +8,7 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -227,7 +228,7 @@ func TestALiveReplicaReclaimsFromADeadOne(t *testing.T) {
 }
 
 func TestARestartTakesBackInOrderWithoutWaitingForLeases(t *testing.T) {
-	url, broker, _ := setUp(t)
+	url, broker, plain := setUp(t)
 	doomed, kill := dial(t, url, adapter.Config{AckWait: time.Hour})
 	route := orders
 	route.Ordered, route.Concurrency = true, 1
@@ -236,6 +237,10 @@ func TestARestartTakesBackInOrderWithoutWaitingForLeases(t *testing.T) {
 	rig.Publish(t, broker, "orders", ids...)
 	victim.AwaitCalls(1)
 	kill()
+	rig.Poll(t, "the server to notice", func() bool {
+		_, err := plain.Conn.Request("_tailrace.census.orders", nil, time.Second)
+		return errors.Is(err, nats.ErrNoResponders)
+	})
 	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{Ready: len(ids)})
 	rig.Equal(t, "handled", rig.Start(t, broker, route, rig.Succeed).AwaitHandled(len(ids)).Handled, ids)
 }
@@ -265,12 +270,12 @@ func TestOrderHoldsAcrossCutConnections(t *testing.T) {
 
 func TestBufferedMessagesOutlastTheirLease(t *testing.T) {
 	url, _, plain := setUp(t)
-	const lease = 4 * time.Second
+	const lease = 12 * time.Second
 	broker, route := rig.Open(t, url+"?ack_wait="+lease.String()), orders
 	route.Concurrency = 1
-	began := time.Now()
+	outlast := sync.OnceFunc(func() { time.Sleep(lease + 3*time.Second) })
 	s := rig.Start(t, broker, route, func(*message.Message) error {
-		time.Sleep(time.Until(began.Add(2*lease + time.Second)))
+		outlast()
 		return nil
 	})
 	rig.Publish(t, broker, "orders", rig.IDs("m", 5)...)
@@ -314,7 +319,12 @@ func TestAClusterOutlastsItsLeader(t *testing.T) {
 	s.AwaitRetried(len(ids))
 	rig.Equal(t, "findings", examine(t, broker), nil)
 
-	retries := natstest.Dial(t, servers[0].URL).Info("orders+retry")
+	plain := natstest.Dial(t, servers[0].URL)
+	var retries *jetstream.StreamInfo
+	rig.Poll(t, "a leader", func() bool {
+		retries = plain.Info("orders+retry")
+		return retries.Cluster.Leader != ""
+	})
 	rig.Equal(t, "replicas", retries.Config.Replicas, 3)
 	servers[retries.Cluster.Leader[1]-'0'].Kill()
 	s.Await("every letter", func(r rig.Record) bool {

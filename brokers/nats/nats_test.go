@@ -26,7 +26,7 @@ func TestPromises(t *testing.T) {
 	t.Parallel()
 	url := natstest.URL(t)
 	brokertest.Run(t, brokertest.Harness{
-		URL: url + "?ack_wait=6s",
+		URL: url,
 		DeleteQueue: func(t *testing.T, queue string) {
 			t.Helper()
 			natstest.Dial(t, url).DeleteQueue(queue)

@@ -98,9 +98,8 @@ func TestDemo(t *testing.T) {
 		process.Dir, process.Env = folder, append(process.Env, "TMPDIR="+folder)
 		s := startConsole(t, process)
 		s.await("", "orders.shipping.dlq")
-		queue := s.await("queue?queue=orders.billing.dlq", "letters, read")
-		for _, text := range []string{"connection refused", "unknown customer", "panic", "reason maxlen", "reason expired", "reason delivery_limit"} {
-			rig.Equal(t, "the queue shows "+text, strings.Contains(queue, text), true)
+		for _, text := range []string{"letters, read", "connection refused", "unknown customer", "panic", "reason maxlen", "reason expired", "reason delivery_limit"} {
+			s.await("queue?queue=orders.billing.dlq", text) // The page fills in by steps.
 		}
 		rig.Equal(t, "an address is shown", strings.Contains(s.await("find?q=order-48100", "[redacted]"), "@example.com"), false)
 		rig.Must(t, process.Process.Signal(signal))

@@ -2,7 +2,8 @@ package main
 
 import (
 	"errors"
-	"strings"
+	"regexp"
+	"slices"
 	"testing"
 	"time"
 
@@ -89,12 +90,19 @@ func testBacklogMove(t *testing.T, url string) {
 
 	for _, way := range [][2]string{{url, elsewhere}, {elsewhere, url}} {
 		output := succeed(t, way[0], "move", "--backlog", "work", "--group", "billing", "--to-broker", way[1], "--yes")
-		if !strings.Contains(output, "moved 1500 ready and 2 waiting") && !strings.Contains(output, "moved 1501 ready and 1 waiting") {
+		want := `moved 1500 ready and 2 waiting`
+		if time.Now().After(due) { // One that falls due while it is being moved can be in both places.
+			want = `moved 150[0-2] ready and [12] waiting`
+		}
+		if !regexp.MustCompile(want).MatchString(output) {
 			t.Fatalf("move printed:\n%s", output)
 		}
 	}
-	record := rig.Start(t, broker, route, rig.Succeed).AwaitHandled(len(ready) + 1)
-	rig.Equal(t, "handled", record.HandledIDs(), append(ready, "soon"))
+	record := rig.Start(t, broker, route, rig.Succeed).Await("every message", func(r rig.Record) bool {
+		return len(r.Handled) > len(ready) && len(slices.Compact(r.HandledIDs())) > len(ready)
+	})
+	handled := record.HandledIDs()
+	rig.Equal(t, "handled", [2][]string{handled[:len(ready)], slices.Compact(handled[len(ready):])}, [2][]string{ready, {"soon"}})
 	for _, call := range record.Calls {
 		if call.ID == "soon" && (call.Attempt.Number != 2 || call.At.Before(due)) {
 			t.Errorf("the retry that was due at %v ran at %v as attempt %d", due, call.At, call.Attempt.Number)

@@ -106,9 +106,19 @@ func (s *scriptState) state(args []string) {
 	rig.Poll(s, "the route to be "+args[0], func() bool { return string(s.service.Router.Health().Routes[0].State) == args[0] })
 }
 
+// completes COMMAND PREFIX NAME waits until a shell is offered the name. It gets nothing while the broker is slow.
+func (s *scriptState) completes(args []string) {
+	rig.Poll(s, "the completion "+args[2], func() bool {
+		s.ts.Check(s.ts.Exec("tailrace", "__complete", args[0], args[1]))
+		return slices.Contains(strings.Split(s.ts.ReadFile("stdout"), "\n"), args[2])
+	})
+}
+
 func commonCommands(t *testing.T) map[string]func(*testscript.TestScript, bool, []string) {
 	commands, s := map[string]func(*testscript.TestScript, bool, []string){"fails": fails}, &scriptState{}
-	for name, run := range map[string]func([]string){"park": s.park, "serve": s.serve, "handled": s.handled, "holds": s.holds, "state": s.state} {
+	for name, run := range map[string]func([]string){
+		"park": s.park, "serve": s.serve, "handled": s.handled, "holds": s.holds, "state": s.state, "completes": s.completes,
+	} {
 		commands[name] = func(ts *testscript.TestScript, _ bool, args []string) {
 			if s.broker == nil {
 				broker, err := brokers.Open(t.Context(), ts.Getenv("TAILRACE_BROKER"))

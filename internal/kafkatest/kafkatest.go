@@ -23,10 +23,8 @@ var SaramaMetrics = goleak.IgnoreAnyFunction("github.com/rcrowley/go-metrics.(*m
 
 // Cluster is a Kafka that tests share, each on topics of its own.
 type Cluster struct {
-	Dir string
-	// URL has the shortest session that Kafka allows, so that tests wait less for a dead consumer.
-	URL  string
-	port int
+	Dir, URL string
+	port     int
 }
 
 // Require skips a test that needs Kafka unless that was started.
@@ -49,7 +47,7 @@ func In(t *testing.T, brokersDir string) *Cluster {
 	var err error
 	c.port, err = strconv.Atoi(rig.ReadLine(t, filepath.Join(c.Dir, "port")))
 	rig.Must(t, err)
-	c.URL = "kafka://" + c.Address(0) + "?session_timeout=6s&partitions=3"
+	c.URL = "kafka://" + c.Address(0) + "?partitions=3"
 	return c
 }
 

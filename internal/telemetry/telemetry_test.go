@@ -188,6 +188,7 @@ func TestProducerAndOperatorThatDoNotTrace(t *testing.T) {
 	first := rig.OnlyLetter(t, untraced, "orders.dlq")
 	rig.Replay(t, untraced, "orders.dlq", deadletter.Exhausted, 1)
 	s.AwaitParked(2)
+	s.Stop() // which waits for the spans to end
 	second := rig.OnlyLetter(t, untraced, "orders.dlq")
 
 	lines, spans := outline(exporter)
@@ -278,13 +279,7 @@ func TestMetrics(t *testing.T) {
 	rig.ErrorHas(t, broker.Publish("nowhere", message.NewMessage("m", nil)))
 	s.AwaitParked(5)
 	s.AwaitRetried(8)
-	rig.Poll(t, "the last attempt to be counted", func() bool {
-		totals, _ := collect(t, reader)
-		return totals["messaging.process.duration"] == 7
-	})
-
-	totals, before := collect(t, reader)
-	rig.Equal(t, "metrics", totals, map[string]int64{
+	want := map[string]int64{
 		"messaging.client.sent.messages": 16, "messaging.client.sent.messages no_subscription": 1,
 		"messaging.client.operation.duration": 1, "messaging.client.operation.duration no_subscription": 1,
 		"messaging.client.consumed.messages": 20,
@@ -294,6 +289,13 @@ func TestMetrics(t *testing.T) {
 		"tailrace.retry.lateness":      4,
 		"tailrace.queue.depth waiting": 4, "tailrace.queue.depth parked": 5,
 		"tailrace.route.state consuming": 1, "tailrace.guard.state watching": 1,
+	}
+	var totals map[string]int64
+	var before int
+	defer func() { rig.Equal(t, "metrics", totals, want) }()
+	rig.Poll(t, "the last attempt to be counted", func() bool {
+		totals, before = collect(t, reader)
+		return maps.Equal(totals, want)
 	})
 
 	for i := range 1500 {

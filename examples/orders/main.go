@@ -7,6 +7,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"log/slog"
@@ -42,6 +43,14 @@ func run(ctx context.Context, recovered bool) error {
 		return err
 	}
 	defer broker.Close()
+
+	var before brokers.Stats
+	if recovered {
+		before, err = broker.Stats(ctx, brokers.Subscription{Topic: ordersRoute.Topic, RetryWaits: ordersRoute.Retry.Ranges()})
+		if err != nil && !errors.Is(err, brokers.ErrQueueNotFound) {
+			return err
+		}
+	}
 
 	story := newStory()
 	service := &billing{
@@ -80,7 +89,7 @@ func run(ctx context.Context, recovered bool) error {
 	}
 
 	if recovered {
-		story.awaitQuiet(ctx)
+		story.awaitQuiet(ctx, before.Ready)
 	} else {
 		orders := todaysOrders()
 		if err = broker.Publish("orders", orders...); err == nil {

@@ -18,6 +18,7 @@ type story struct {
 
 	mu    sync.Mutex
 	ended map[string]bool
+	ends  int
 }
 
 func newStory() *story {
@@ -32,6 +33,7 @@ func (s *story) end(order, fate, detail string) {
 	s.tell(order, fate, detail)
 	s.mu.Lock()
 	s.ended[order] = true
+	s.ends++
 	s.mu.Unlock()
 	select {
 	case s.changed <- struct{}{}:
@@ -54,14 +56,23 @@ func (s *story) awaitEnds(ctx context.Context, orders []*message.Message) {
 	}
 }
 
-func (s *story) awaitQuiet(ctx context.Context) {
+func (s *story) countEnds() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ends
+}
+
+// awaitQuiet waits for the backlog to end, and then for a second without news.
+func (s *story) awaitQuiet(ctx context.Context, backlog int) {
 	for ctx.Err() == nil {
 		select {
 		case <-s.changed:
 		case <-ctx.Done():
 		case <-time.After(time.Second):
-			fmt.Println("\nNo more orders are waiting.")
-			return
+			if s.countEnds() >= backlog {
+				fmt.Println("\nNo more orders are waiting.")
+				return
+			}
 		}
 	}
 }

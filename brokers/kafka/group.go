@@ -22,7 +22,8 @@ import (
 
 const (
 	commitInterval = 100 * time.Millisecond
-	commitTimeout  = 3 * time.Second
+	// commitTimeout outlasts a busy broker, since what a last commit misses is handled again.
+	commitTimeout = 10 * time.Second
 	// handoverTime is how long a rebalance waits for running handlers. Slower ones run again elsewhere.
 	handoverTime = 25 * time.Second
 	// lapseTime is then left for those that are cancelled to return.

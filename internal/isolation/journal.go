@@ -17,9 +17,9 @@ import (
 const (
 	// patience bounds the wait for the journal. Past it a message runs unrecorded,
 	// because consuming may be what the broker needs, as under a memory alarm.
-	patience = 5 * time.Second
+	patience = 10 * time.Second
 	// respite is how long nothing waits for a journal that has failed.
-	respite   = 10 * time.Second
+	respite   = 20 * time.Second
 	closeTime = time.Second
 	// endTime bounds the tries at storing a run's end, which a broker's restart may delay.
 	endTime = 5 * time.Minute

@@ -39,7 +39,7 @@ const (
 	maxWaveBytes, maxWaves = 64, 20_000
 	// gatherTime makes one record serve many attempts.
 	gatherTime = 20 * time.Millisecond
-	storeTime  = 5 * time.Second
+	storeTime  = 10 * time.Second
 )
 
 // Writer gives one subscription's receipts. It is safe for concurrent use, and a nil one gives none.

@@ -59,7 +59,7 @@ func (s *stream) join(ctx context.Context, queue string) (err error) {
 		pending += source.info.NumAckPending
 	}
 	if pending > 0 {
-		if _, alone, err = l.countHeld(ctx, queue, 1); err != nil {
+		if alone, err = s.findOrphans(ctx, queue); err != nil {
 			return err
 		}
 	}
@@ -82,6 +82,21 @@ func (s *stream) join(ctx context.Context, queue string) (err error) {
 		}
 	}
 	return nil
+}
+
+// findOrphans reports whether all that its sources' info then shows as pending belongs to replicas that
+// have ended. One may take more until its end, so that info is read between two counts that find none.
+func (s *stream) findOrphans(ctx context.Context, queue string) (alone bool, err error) {
+	if _, alone, err = s.link.countHeld(ctx, queue, 1); !alone {
+		return false, err
+	}
+	for _, source := range s.sources {
+		if source.info, err = s.link.consumer(ctx, source.info.Stream, source.info.Name); err != nil {
+			return false, err
+		}
+	}
+	_, alone, err = s.link.countHeld(ctx, queue, 1)
+	return alone, err
 }
 
 // reclaim gives back, in order, whatever was pending when info was taken. The server ignores the other sequence numbers.

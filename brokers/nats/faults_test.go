@@ -340,3 +340,18 @@ func TestAClusterOutlastsItsLeader(t *testing.T) {
 	})
 	s.Await("every replay", func(r rig.Record) bool { return len(slices.Compact(r.HandledIDs())) == len(ids) })
 }
+
+// A stream with interest retention drops what it sees no consumer for, and start=end takes a position.
+func TestANewSubscriptionMissesNothingAfterItsDeclaration(t *testing.T) {
+	url, producer, _ := setUp(t)
+	for _, start := range []string{"earliest", "end"} {
+		broker := rig.Open(t, url+"?start="+start)
+		for _, group := range rig.IDs("g", 5) {
+			declare(t, broker, brokers.Subscription{Topic: start, Group: group})
+			rig.Publish(t, producer, start, group)
+			s := rig.Start(t, broker, router.Route{Topic: start, Group: group}, rig.Succeed)
+			s.Await("its first message", func(r rig.Record) bool { return slices.Contains(r.Handled, group) })
+			s.Stop()
+		}
+	}
+}

@@ -38,7 +38,8 @@ func (l *link) takeHold(ctx context.Context, queue string) (_ *hold, err error) 
 		return nil, err
 	}
 	err = l.do(ctx, func(ctx context.Context) error {
-		for giveUp := time.Now().Add(holdPatience); time.Now().Before(giveUp); {
+		for giveUp, last := time.Now().Add(holdPatience), false; !last; {
+			last = time.Now().After(giveUp) // Only a try that began this late proves the holder alive.
 			if err := h.write(ctx); !isTaken(err) {
 				return err
 			}
@@ -87,7 +88,7 @@ func (h *hold) lost() error { return context.Cause(h.kept) }
 func (h *hold) release() {
 	h.end(errors.New("the hold is released"))
 	<-h.stopped
-	ctx, cancel := context.WithTimeout(h.link.alive, closeTimeout)
+	ctx, cancel := context.WithTimeout(h.link.alive, answerTimeout)
 	defer cancel()
 	_ = h.journal.DeleteMsg(ctx, h.sequence) // It expires otherwise.
 }

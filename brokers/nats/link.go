@@ -101,7 +101,7 @@ func newLink(open context.Context, conn *nats.Conn, config Config) (_ *link, err
 	if config.Domain != "" {
 		l.api = "$JS." + config.Domain + ".API."
 	}
-	if l.js, err = jetstream.NewWithAPIPrefix(conn, l.api); err != nil {
+	if l.js, err = jetstream.NewWithAPIPrefix(conn, l.api, jetstream.WithDefaultTimeout(answerTimeout)); err != nil {
 		return nil, err
 	}
 	answers, err := l.subscribe(l.inbox+"*", l.onAnswer)

@@ -15,6 +15,7 @@ const (
 	pageBytes    = 8 << 20
 	// readerLifetime is how long the server keeps a reader's consumer that is not used.
 	readerLifetime = 30 * time.Second
+	tidyTime       = 3 * time.Second
 )
 
 var errGap = errors.New("a message went missing on its way")
@@ -103,7 +104,7 @@ func (r *reader) close() {
 
 // dropConsumer tidies up. The server does so too, later.
 func (l *link) dropConsumer(consumer *jetstream.ConsumerInfo) {
-	ctx, cancel := context.WithTimeout(l.alive, closeTimeout)
+	ctx, cancel := context.WithTimeout(l.alive, tidyTime)
 	defer cancel()
 	_ = l.js.DeleteConsumer(ctx, consumer.Stream, consumer.Name)
 }

@@ -17,12 +17,8 @@ import (
 	"github.com/tailrace-go/tailrace/internal/wake"
 )
 
-const (
-	// closeTimeout bounds the wait for the server while a stream gives messages back.
-	closeTimeout = 3 * time.Second
-	// linger is how long verdicts and small pulls wait for more, to share a write. No delivery waits for it.
-	linger = 2 * time.Millisecond
-)
+// linger is how long verdicts and small pulls wait for more, to share a write. No delivery waits for it.
+const linger = 2 * time.Millisecond
 
 var errStreamClosed = errors.New("the stream is closed")
 
@@ -390,7 +386,7 @@ func (s *stream) shutDown(cause error) (err error) {
 			s.verdicts = nil
 			s.mu.Unlock()
 		}
-		ctx, cancel := context.WithTimeout(s.link.alive, closeTimeout)
+		ctx, cancel := context.WithTimeout(s.link.alive, answerTimeout)
 		defer cancel()
 		if err = s.giveBack(ctx, true); lost {
 			err = nil

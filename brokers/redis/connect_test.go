@@ -74,6 +74,32 @@ func TestBadURLsAreRefused(t *testing.T) {
 	}
 }
 
+// printed counts what go-redis would print about one address.
+type printed struct {
+	about string
+	lines atomic.Int32
+}
+
+func (p *printed) Printf(_ context.Context, format string, args ...any) {
+	if strings.Contains(fmt.Sprintf(format, args...), p.about) {
+		p.lines.Add(1)
+	}
+}
+
+func TestAnOutageIsReportedAndNotPrinted(t *testing.T) {
+	e, nodes := privateEnv(t)
+	standardError := &printed{about: e.Address + ": connect"}
+	goredis.SetLogger(standardError)
+	s := rig.Start(t, e.broker, orders, rig.Succeed)
+	nodes.Run("kill", "redis")
+	s.AwaitLog("connection refused", 3)
+	rig.Refused(t, e.URL, "connection refused")
+	rig.Equal(t, "lines that go-redis printed", standardError.lines.Load(), 0)
+	nodes.Run("start", "redis")
+	rig.Publish(t, rig.Open(t, e.URL), "orders", "m")
+	s.AwaitHandled(1)
+}
+
 func TestTLS(t *testing.T) {
 	space := redistest.Require(t)
 	t.Parallel()

@@ -2,8 +2,10 @@ package redis
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"sync"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 )
@@ -28,13 +30,14 @@ func newLink(ctx context.Context, options goredis.Options) *link {
 	dial := options.Dialer
 	options.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
 		socket, err := dial(ctx, network, address)
-		if err == nil {
-			l.mu.Lock()
-			defer l.mu.Unlock()
-			l.forget()
-			l.forget = context.AfterFunc(l.life, func() { _ = socket.Close() })
+		if err != nil {
+			return unreachable{fmt.Errorf("%w", err)}, nil // go-redis unwraps it once.
 		}
-		return socket, err
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.forget()
+		l.forget = context.AfterFunc(l.life, func() { _ = socket.Close() })
+		return socket, nil
 	}
 	l.client = goredis.NewClient(&options)
 	context.AfterFunc(l.life, func() {
@@ -44,6 +47,19 @@ func newLink(ctx context.Context, options goredis.Options) *link {
 	})
 	return l
 }
+
+// unreachable puts off the failure of a dial until the handshake, where go-redis only returns it.
+// It would also print one from its dialer, through a logger that belongs to the whole process.
+type unreachable struct{ err error }
+
+func (u unreachable) Read([]byte) (int, error)       { return 0, u.err }
+func (u unreachable) Write([]byte) (int, error)      { return 0, u.err }
+func (unreachable) Close() error                     { return nil }
+func (unreachable) LocalAddr() net.Addr              { return &net.TCPAddr{} }
+func (unreachable) RemoteAddr() net.Addr             { return &net.TCPAddr{} }
+func (unreachable) SetDeadline(time.Time) error      { return nil }
+func (unreachable) SetReadDeadline(time.Time) error  { return nil }
+func (unreachable) SetWriteDeadline(time.Time) error { return nil }
 
 // use names the real cause of whatever fails because the link has ended.
 func (l *link) use(commands func(*goredis.Client) error) error {

@@ -91,12 +91,6 @@ func open(ctx context.Context, options *goredis.Options, config Config) (*broker
 
 // greet checks that the server is of a kind that the adapter works on.
 func (r *redis) greet(ctx context.Context) error {
-	// go-redis would also print a failure to dial, on standard error.
-	probe, err := r.options.Dialer(ctx, r.options.Network, r.options.Addr)
-	if err != nil {
-		return err
-	}
-	_ = probe.Close()
 	reply, err := r.do(ctx, "HELLO", 2).Slice()
 	if err != nil {
 		return err

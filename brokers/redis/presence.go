@@ -1,8 +1,10 @@
 package redis
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"time"
 
@@ -14,7 +16,6 @@ const (
 	// holder that is cut off knows it before anyone else takes its place.
 	leaseTime  = 20 * time.Second
 	renewEvery = 5 * time.Second
-	leaveTime  = 5 * time.Second
 )
 
 // presence shows others that a consumer, or a scan that takes, is alive. It is
@@ -70,4 +71,13 @@ func (p *presence) renew() {
 			p.end(fmt.Errorf("cannot renew the lease: %w", err))
 		}
 	}
+}
+
+// check asks Redis whether the presence lasts. Its own life ends only at the next renewal.
+func (p *presence) check(ctx context.Context) error {
+	alive, err := p.driver.one(ctx, aliveScript.call([]string{p.lease})).Bool()
+	if err == nil && !alive {
+		p.end(errors.New("the lease has ended"))
+	}
+	return cmp.Or(err, context.Cause(p.life))
 }

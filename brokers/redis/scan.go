@@ -33,7 +33,7 @@ func (r *redis) Scan(ctx context.Context, queue string, mode driver.ScanMode, vi
 	case found.lastID == "":
 		return nil
 	}
-	held := context.Background()
+	stillHeld := func(context.Context) error { return nil }
 	if mode == driver.Take {
 		p, err := r.appear(ctx, inboxGroup)
 		if err != nil {
@@ -43,7 +43,7 @@ func (r *redis) Scan(ctx context.Context, queue string, mode driver.ScanMode, vi
 		if err := r.hold(ctx, queue, p); err != nil {
 			return err
 		}
-		held = p.life
+		stillHeld = p.check
 	}
 
 	reading, stop := context.WithCancel(ctx)
@@ -55,7 +55,7 @@ func (r *redis) Scan(ctx context.Context, queue string, mode driver.ScanMode, vi
 		readErr = r.readPages(reading, key, found.lastID, pages)
 	}()
 	for p := range pages {
-		if err := cmp.Or(ctx.Err(), context.Cause(held)); err != nil {
+		if err := cmp.Or(ctx.Err(), stillHeld(ctx)); err != nil {
 			return incomplete(ctx, err)
 		}
 		remove, err := visit(p.messages)
@@ -66,7 +66,7 @@ func (r *redis) Scan(ctx context.Context, queue string, mode driver.ScanMode, vi
 			return err
 		}
 	}
-	return incomplete(ctx, readErr)
+	return incomplete(ctx, cmp.Or(readErr, stillHeld(ctx))) // Otherwise its letters may have gone to another.
 }
 
 func incomplete(ctx context.Context, err error) error {
@@ -118,7 +118,8 @@ func (r *redis) remove(ctx context.Context, key string, ids []string, indexes []
 }
 
 func (r *redis) hold(ctx context.Context, queue string, p *presence) error {
-	for deadline := time.Now().Add(holdPatience); time.Now().Before(deadline); {
+	for giveUp, last := time.Now().Add(holdPatience), false; !last; {
+		last = time.Now().After(giveUp) // Only a try that began this late proves the holder alive.
 		if got, err := r.one(ctx, holdScript.call([]string{r.keys.hold(queue)}, p.lease)).Bool(); got || err != nil {
 			return err
 		}
@@ -130,7 +131,7 @@ func (r *redis) hold(ctx context.Context, queue string, p *presence) error {
 }
 
 func (r *redis) letGo(queue string, p *presence) {
-	ctx, cancel := context.WithTimeout(context.Background(), leaveTime)
+	ctx, cancel := context.WithTimeout(context.Background(), replyTimeout)
 	defer cancel()
 	if r.all(ctx, letGoScript.call([]string{r.keys.hold(queue), p.lease})) != nil {
 		r.abandon(p.lease)

@@ -60,6 +60,20 @@ func TestATakeThatIsCutOffLetsGoAndSaysSo(t *testing.T) {
 	}
 }
 
+// The page that was read ahead is another operator's by then, so a replay of it would be the second.
+func TestATakeThatLostItsHoldVisitsNoMore(t *testing.T) {
+	e := newEnv(t)
+	rig.Park(t, e.broker, "orders", make([]deadletter.Envelope, 100)...)
+	pages := 0
+	_, err := takeAll(t, e.broker, func() {
+		if pages++; pages == 1 {
+			e.do("DEL", e.do("GET", e.Key("tailrace:v1:hold:orders.dlq")).Val())
+		}
+	})
+	rig.Equal(t, "pages", pages, 1)
+	rig.Equal(t, "incomplete", errors.Is(err, driver.ErrIncomplete), true)
+}
+
 func TestPagesOfLargeLettersAreSmall(t *testing.T) {
 	e := newEnv(t)
 	letters := make([]deadletter.Envelope, 40)

@@ -27,6 +27,7 @@ var (
 	tendScript     = load(evenIfFull, "common", "consumer", "tend")
 	leaveScript    = load(evenIfFull, "common", "consumer", "leave")
 	holdScript     = load(evenIfFull, "common", "hold")
+	aliveScript    = load(readOnly, "common", "alive")
 	countScript    = load(readOnly, "common", "count")
 	describeScript = load(readOnly, "describe")
 	groupsScript   = load(readOnly, "common", "groups")

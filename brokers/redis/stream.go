@@ -193,7 +193,7 @@ func (s *stream) settle() {
 	// It has a little longer than the stream, for the last of them.
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	context.AfterFunc(s.life, func() { time.AfterFunc(leaveTime, cancel) })
+	context.AfterFunc(s.life, func() { time.AfterFunc(replyTimeout, cancel) })
 	tick := time.NewTicker(tendEvery)
 	defer tick.Stop()
 	for !s.Lost() {

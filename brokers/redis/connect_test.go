@@ -145,7 +145,7 @@ func TestClusterIsRefusedByName(t *testing.T) {
 	rig.ErrorHas(t, err, "nil")
 }
 
-func TestAFailoverClientFindsThePrimary(t *testing.T) {
+func TestAFailoverClientFollowsThePrimary(t *testing.T) {
 	e, _ := privateEnv(t)
 	sentinel := startInMode(t, e.Space, "sentinel monitor main "+strings.Replace(e.Address, ":", " ", 1)+" 1", "--sentinel")
 	rig.Refused(t, "redis://"+sentinel, "NewFailoverClient")
@@ -157,6 +157,17 @@ func TestAFailoverClientFindsThePrimary(t *testing.T) {
 	s := rig.Start(t, broker, orders, rig.Fail(errDown))
 	e.publish("m")
 	s.AwaitParked(1)
+
+	// The old primary stays up and writable, as it does for a while after a planned failover.
+	next, _ := redistest.Private(t, "redis")
+	host, port, _ := strings.Cut(next.Address, ":")
+	admin := goredis.NewSentinelClient(&goredis.Options{Addr: sentinel, ReadTimeout: rig.Patience})
+	defer admin.Close()
+	rig.Must(t, errors.Join(admin.Remove(t.Context(), "main").Err(), admin.Monitor(t.Context(), "main", host, port, "1").Err()))
+	rig.Poll(t, "the route to declare its queue on the new primary", func() bool { return next.Do(t, "EXISTS", e.Key("orders")).Val() == int64(1) })
+	rig.Publish(t, broker, "orders", "after")
+	s.Await("its letter", func(r rig.Record) bool { return r.Parked[len(r.Parked)-1].MessageID == "after" })
+	rig.Equal(t, "letters on the new primary", next.Do(t, "XLEN", e.Key("orders.dlq")).Val(), any(int64(1)))
 	s.Stop()
 }
 

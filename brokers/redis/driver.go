@@ -46,6 +46,9 @@ func newDriver(given *goredis.Options, config Config) *redis {
 	options := r.options
 	options.WriteBufferSize = 256 << 10
 	r.pipeline = startPipeline(newLink(context.Background(), options))
+	if options.Addr == failoverAddr {
+		go r.followPrimary()
+	}
 	return r
 }
 

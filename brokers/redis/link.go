@@ -20,7 +20,8 @@ type link struct {
 	inUse sync.Mutex
 
 	mu sync.Mutex
-	// forget lets go of the latest socket.
+	// socket is the latest, and forget lets go of it.
+	socket net.Conn
 	forget func() bool
 }
 
@@ -36,7 +37,7 @@ func newLink(ctx context.Context, options goredis.Options) *link {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		l.forget()
-		l.forget = context.AfterFunc(l.life, func() { _ = socket.Close() })
+		l.socket, l.forget = socket, context.AfterFunc(l.life, func() { _ = socket.Close() })
 		return socket, nil
 	}
 	l.client = goredis.NewClient(&options)
@@ -46,6 +47,15 @@ func newLink(ctx context.Context, options goredis.Options) *link {
 		_ = l.client.Close()
 	})
 	return l
+}
+
+// leaveUnlessAt closes a connection to any other server. The next command dials again.
+func (l *link) leaveUnlessAt(server net.Addr) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.socket != nil && l.socket.RemoteAddr().String() != server.String() {
+		_ = l.socket.Close()
+	}
 }
 
 // unreachable puts off the failure of a dial until the handshake, where go-redis only returns it.

@@ -8,6 +8,8 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/kversion"
 	"golang.org/x/sync/singleflight"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
@@ -79,9 +81,13 @@ func newDriver(config Config) (_ *kafka, err error) {
 
 // newClient returns a client whose requests end with ctx, so that closing it then cannot hang.
 func (k *kafka) newClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client, error) {
+	// Later versions name topics by id, and the client can forget one while it looks it up.
+	const lastOffsetFetchByName = 9
+	versions := kversion.Stable()
+	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), lastOffsetFetchByName)
 	common := []kgo.Opt{
 		kgo.SeedBrokers(k.config.Seeds...), kgo.ClientID("tailrace"), kgo.WithContext(ctx),
-		kgo.MetadataMinAge(100 * time.Millisecond), kgo.DisableClientMetrics(),
+		kgo.MetadataMinAge(100 * time.Millisecond), kgo.DisableClientMetrics(), kgo.MaxVersions(versions),
 	}
 	if k.config.TLS != nil {
 		common = append(common, kgo.DialTLSConfig(k.config.TLS))

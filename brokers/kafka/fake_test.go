@@ -168,6 +168,20 @@ func TestAPartitionThatLosesItsLeaderIsReported(t *testing.T) {
 	s.AwaitLog(`partition 1 of topic \"orders\": LEADER_NOT_AVAILABLE`, 1)
 }
 
+// From version 10 commits name their topics by id, which the client can forget while it looks them up.
+func TestCommitsAreFetchedByTopicName(t *testing.T) {
+	cluster, broker := fakeCluster(t)
+	versions := make(chan int16, 1)
+	cluster.ControlKey(int16(kmsg.OffsetFetch), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.DropControl()
+		versions <- request.GetVersion()
+		return nil, nil, false
+	})
+	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders"}))
+	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{})
+	rig.Equal(t, "version", rig.Receive(t, "a request", versions), 9)
+}
+
 func TestExaminerChecksReplicas(t *testing.T) {
 	cluster, broker := fakeCluster(t)
 	client, err := kgo.NewClient(kgo.SeedBrokers(cluster.ListenAddrs()...))

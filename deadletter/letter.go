@@ -160,6 +160,11 @@ const (
 	Unknown       Reason = "unknown"        // no evidence
 )
 
+// Reasons returns every reason.
+func Reasons() []Reason {
+	return []Reason{Exhausted, Permanent, Rejected, Expired, MaxLen, DeliveryLimit, Unknown}
+}
+
 var remedies = map[Reason]string{
 	Permanent:     "fix the data or the code first",
 	Exhausted:     "replay once the dependency is back",

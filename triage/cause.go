@@ -72,9 +72,9 @@ type Diagnosis struct {
 	causes    map[string]*Cause
 }
 
-// Add counts a letter.
-func (d *Diagnosis) Add(letter *deadletter.Letter) {
-	d.causeFor(CauseOf(letter), letter).count(letter.LastFailedAt, letter.Replays)
+// Add counts a letter under its [CauseOf], which a caller that groups it often can keep.
+func (d *Diagnosis) Add(cause string, letter *deadletter.Letter) {
+	d.causeFor(cause, letter).count(letter.LastFailedAt, letter.Replays)
 }
 
 func (d *Diagnosis) causeFor(id string, letter *deadletter.Letter) *Cause {
@@ -136,38 +136,24 @@ func (c *Cause) command(queue string) string {
 	flags := []string{"--cause", c.ID}
 	switch {
 	case c.ID == "":
-		return commandLine("list", []string{queue}, "--reason", string(c.Reason))
+		return safetext.Command("list", []string{queue}, "--reason", string(c.Reason))
 	case c.Reason == deadletter.DeliveryLimit || c.Reason == deadletter.Unknown || c.Origin == "",
 		c.Inferred && c.Origin != conventionalOwner(queue): // A header made that guess, and --to would vouch for it.
-		return ShowCommand(queue, c.Example)
+		return safetext.Command("show", []string{queue, c.Example})
 	case c.Inferred:
 		flags = append(flags, "--to", c.Origin)
 	}
 	if c.ReplayedOften == c.Count {
 		flags = append(flags, "--force")
 	}
-	return commandLine("replay", []string{queue}, flags...)
-}
-
-// ShowCommand returns the command that prints a letter, for a POSIX shell.
-func ShowCommand(queue, id string) string { return commandLine("show", []string{queue, id}) }
-
-func commandLine(name string, arguments []string, flags ...string) string {
-	words := slices.Concat(arguments, flags)
-	if slices.ContainsFunc(arguments, func(word string) bool { return strings.HasPrefix(word, "-") }) { // It must not pass for a flag.
-		words = slices.Concat(flags, []string{"--"}, arguments)
-	}
-	for i, word := range words {
-		words[i] = safetext.ShellWord(word)
-	}
-	return "tailrace " + name + " " + strings.Join(words, " ")
+	return safetext.Command("replay", []string{queue}, flags...)
 }
 
 // Diagnose groups all of a queue's matching letters. With an error it returns the causes of those that it read.
 func Diagnose(ctx context.Context, broker *brokers.Broker, queue string, filter Filter, redaction Redaction) ([]Cause, error) {
 	diagnosis := Diagnosis{Queue: queue, Redaction: redaction}
 	err := browse(ctx, broker, queue, filter, func(letter *deadletter.Letter, _ *deadletter.Envelope) error {
-		diagnosis.Add(letter)
+		diagnosis.Add(CauseOf(letter), letter)
 		return nil
 	})
 	return diagnosis.Causes(), err

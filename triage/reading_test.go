@@ -15,6 +15,10 @@ func failedWith(text string) *deadletter.Letter {
 	return &deadletter.Letter{Reason: deadletter.Exhausted, Origin: deadletter.Origin{Queue: "orders"}, Error: deadletter.Error{Message: text}}
 }
 
+func add(diagnosis *triage.Diagnosis, letter *deadletter.Letter) {
+	diagnosis.Add(triage.CauseOf(letter), letter)
+}
+
 func TestErrorsFold(t *testing.T) {
 	for pattern, texts := range map[string][]string{
 		"dial tcp *: connection refused": {"dial tcp 10.0.0.7:5432: connection refused", "dial tcp [::1]:80: connection refused", "dial tcp db.internal:5432: connection refused"},
@@ -26,7 +30,7 @@ func TestErrorsFold(t *testing.T) {
 	} {
 		diagnosis := triage.Diagnosis{Queue: "orders.dlq"}
 		for _, text := range texts {
-			diagnosis.Add(failedWith(text))
+			add(&diagnosis, failedWith(text))
 		}
 		causes := diagnosis.Causes()
 		rig.Equal(t, pattern, []any{len(causes), causes[0].Pattern, causes[0].ID}, []any{1, pattern, triage.CauseOf(failedWith(texts[0]))})
@@ -39,29 +43,13 @@ func TestErrorsFold(t *testing.T) {
 func TestCausesAreBoundedAndStillCountEverything(t *testing.T) {
 	diagnosis, total := triage.Diagnosis{}, 0
 	for i := range 12_000 {
-		diagnosis.Add(failedWith(strings.Map(func(r rune) rune { return r - '0' + 'a' }, fmt.Sprint(i))))
+		add(&diagnosis, failedWith(strings.Map(func(r rune) rune { return r - '0' + 'a' }, fmt.Sprint(i))))
 	}
 	causes := diagnosis.Causes()
 	for _, cause := range causes {
 		total += cause.Count
 	}
 	rig.Equal(t, "causes, letters and the rest", []int{len(causes), total, causes[0].Count}, []int{10_001, 12_000, 2000})
-}
-
-func TestParseTime(t *testing.T) {
-	now := time.Date(2026, 3, 10, 12, 0, 0, 0, time.UTC)
-	for text, want := range map[string]string{
-		"2h": "2026-03-10T10:00:00Z", "7d": "2026-03-03T12:00:00Z", "1d12h": "2026-03-09T00:00:00Z", " 1.5D ": "2026-03-09T00:00:00Z",
-		"2026-01-31": "2026-01-31T00:00:00Z", "2026-01-31 08:30": "2026-01-31T08:30:00Z", "2026-01-31T08:30:00.5+02:00": "2026-01-31T06:30:00Z",
-	} {
-		got, err := triage.ParseTime(text, now)
-		rig.Must(t, err)
-		rig.Equal(t, text, got.UTC().Format(time.RFC3339), want)
-	}
-	for _, text := range []string{"", "7", "3M", "-2h", "nand", "1e9d", "01/02/2026", "0001-01-01"} {
-		_, err := triage.ParseTime(text, now)
-		rig.ErrorHas(t, err, "is not a time")
-	}
 }
 
 func TestWhere(t *testing.T) {
@@ -128,24 +116,9 @@ func TestRedactionOfOurOwnHeaders(t *testing.T) {
 func TestACommandDoesNotVouchForAGuessInAHeader(t *testing.T) {
 	for origin, want := range map[string]string{"orders": "--to orders", "payments": "tailrace show orders.dlq"} {
 		diagnosis := triage.Diagnosis{Queue: "orders.dlq"}
-		diagnosis.Add(&deadletter.Letter{ID: "a", Reason: deadletter.Exhausted, Origin: deadletter.Origin{Queue: origin, Inferred: true}})
+		add(&diagnosis, &deadletter.Letter{ID: "a", Reason: deadletter.Exhausted, Origin: deadletter.Origin{Queue: origin, Inferred: true}})
 		if command := diagnosis.Causes()[0].Command; !strings.Contains(command, want) {
 			t.Errorf("got %s, want %s", command, want)
 		}
 	}
-}
-
-func TestEditedPayload(t *testing.T) {
-	for _, c := range [][3]string{
-		{`{"a":1}`, "\uFEFF{\r\n\"a\":2}\r\n", "{\n\"a\":2}"},
-		{"text\r\n", "\xff\xfeo\x00k\x00\r\x00\n\x00", "ok\r\n"},
-		{"\x00binary", "\xff\xfe\r\n", "\xff\xfe\r\n"},
-		{`{"broken`, `{"still broken`, `{"still broken`},
-	} {
-		got, err := triage.EditedPayload([]byte(c[0]), []byte(c[1]))
-		rig.Must(t, err)
-		rig.Equal(t, c[0], string(got), c[2])
-	}
-	_, err := triage.EditedPayload([]byte("café"), []byte("caf\xe9"))
-	rig.ErrorHas(t, err, "UTF-8")
 }

@@ -101,6 +101,15 @@ func (w *Watcher) Read(ctx context.Context, queue string) (Reading, error) {
 	return q.Reading, q.failure
 }
 
+// Learn takes the times at which all of a queue's letters were parked from the caller's own scan, which spares the watcher one.
+func (w *Watcher) Learn(queue string, scannedAt time.Time, parkedAt []time.Time) {
+	reading := Reading{Queue: queue, Depth: len(parkedAt), ScannedAt: scannedAt}
+	for _, at := range parkedAt {
+		reading.see(at)
+	}
+	w.queues.Store(queue, &watched{Reading: reading})
+}
+
 func (q *watched) scan(ctx context.Context, broker *brokers.Broker) error {
 	fresh := Reading{Queue: q.Queue, Depth: q.Depth, ScannedAt: time.Now()}
 	err := browse(ctx, broker, q.Queue, Filter{}, func(letter *deadletter.Letter, _ *deadletter.Envelope) error {

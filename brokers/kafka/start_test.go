@@ -40,14 +40,14 @@ func TestRecordWrittenWhileAGroupFindsItsStartIsHandled(t *testing.T) {
 	cluster, broker, write := startingAtTheEnd(t)
 	writeOnce := sync.OnceFunc(func() { write("meanwhile", time.Now()) })
 	cluster.ControlKey(int16(kmsg.ListOffsets), func(request kmsg.Request) (kmsg.Response, error, bool) {
-		if request.(*kmsg.ListOffsetsRequest).Topics[0].Partitions[0].Timestamp < 0 {
-			return nil, nil, false
+		byTime := request.(*kmsg.ListOffsetsRequest).Topics[0].Partitions[0].Timestamp >= 0
+		if byTime {
+			cluster.SleepControl(writeOnce)
 		}
-		cluster.SleepControl(writeOnce)
 		response := request.ResponseKind().(*kmsg.ListOffsetsResponse)
 		nothingYet := kmsg.ListOffsetsResponseTopicPartition{Offset: -1, Timestamp: -1}
 		response.Topics = []kmsg.ListOffsetsResponseTopic{{Topic: "orders", Partitions: []kmsg.ListOffsetsResponseTopicPartition{nothingYet}}}
-		return response, nil, true
+		return response, nil, byTime
 	})
 	s := rig.Start(t, broker, router.Route{Topic: "orders"}, rig.Succeed)
 	rig.Equal(t, "handled", s.AwaitHandled(1).Handled, []string{"meanwhile"})

@@ -87,7 +87,7 @@ func (a *app) editedPayload(original []byte, path string) ([]byte, error) {
 	if hidden := []byte(triage.Redacted); bytes.Count(saved, hidden) > bytes.Count(original, hidden) {
 		return nil, fmt.Errorf("the edit has %s in place of a value; --edit keeps hidden values", hidden)
 	}
-	edited, err := triage.EditedPayload(original, saved)
+	edited, err := editedPayload(original, saved)
 	if err != nil {
 		return nil, err
 	}

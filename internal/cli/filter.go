@@ -9,10 +9,16 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/timetext"
 	"github.com/tailrace-go/tailrace/triage"
 )
 
-var reasonNames = []string{"permanent", "exhausted", "rejected", "expired", "maxlen", "delivery_limit", "unknown"}
+func reasonNames() (names []string) {
+	for _, reason := range deadletter.Reasons() {
+		names = append(names, string(reason))
+	}
+	return names
+}
 
 var filterNames = []string{"reason", "cause", "origin", "since", "before", "error", "id", "trace-id", "where", "limit"}
 
@@ -26,7 +32,7 @@ type filterFlags struct {
 
 func addFilterFlags(command *cobra.Command) *filterFlags {
 	f, flags := &filterFlags{}, command.Flags()
-	flags.StringSliceVar(&f.reasons, "reason", nil, "only letters with this `REASON`: "+strings.Join(reasonNames, ", "))
+	flags.StringSliceVar(&f.reasons, "reason", nil, "only letters with this `REASON`: "+strings.Join(reasonNames(), ", "))
 	flags.StringSliceVar(&f.filter.Causes, "cause", nil, "only letters of this `CAUSE`, as triage prints it")
 	flags.StringArrayVar(&f.filter.Origins, "origin", nil, "only letters that failed in this `QUEUE` or topic")
 	f.period.addTo(command, "letters that last failed")
@@ -41,7 +47,7 @@ func addFilterFlags(command *cobra.Command) *filterFlags {
 		}
 		return pflag.NormalizedName(name)
 	})
-	completeWith(command, "reason", reasonNames...)
+	completeWith(command, "reason", reasonNames()...)
 	return f
 }
 
@@ -111,7 +117,7 @@ func parseTimeFlag(name, text string) (time.Time, error) {
 	if text == "" {
 		return time.Time{}, nil
 	}
-	t, err := triage.ParseTime(text, time.Now())
+	t, err := timetext.ParseTime(text, time.Now())
 	if err != nil {
 		return t, usagef("--%s: %v", name, err)
 	}
@@ -131,7 +137,7 @@ func (a *ageFlag) String() string {
 }
 
 func (a *ageFlag) Set(text string) error {
-	age, err := triage.ParseAge(text)
+	age, err := timetext.ParseAge(text)
 	*a = ageFlag(age)
 	return err
 }

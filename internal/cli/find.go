@@ -71,7 +71,7 @@ func (a *app) printFindings(found *triage.Found) {
 		letter := &parked.Letter
 		fmt.Fprintf(a.out, "%s  %s in %s as %s: message %s: %s\n  %s\n", formatTime(letter.LastFailedAt, time.RFC3339), bold("parked"),
 			safetext.Line(parked.Queue), letter.Reason, cell(letter.MessageID, 80), cell(letter.Error.Message, 200),
-			faint(a.inThisContext(triage.ShowCommand(parked.Queue, letter.ID))))
+			faint(a.inThisContext(safetext.Command("show", []string{parked.Queue, letter.ID}))))
 	}
 	fmt.Fprintln(a.out, "searched:", cell(cmp.Or(strings.Join(found.Searched, ", "), "nothing"), 500))
 	for _, unseen := range found.Unseen {

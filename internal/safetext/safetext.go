@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
@@ -130,4 +131,16 @@ func JSON(encoded []byte) []byte {
 		r, _ := utf8.DecodeRune(control)
 		return fmt.Appendf(nil, `\u%04x`, r)
 	})
+}
+
+// Command returns a line that runs one of tailrace's commands, for a POSIX shell.
+func Command(name string, arguments []string, flags ...string) string {
+	words := slices.Concat(arguments, flags)
+	if slices.ContainsFunc(arguments, func(word string) bool { return strings.HasPrefix(word, "-") }) { // It must not pass for a flag.
+		words = slices.Concat(flags, []string{"--"}, arguments)
+	}
+	for i, word := range words {
+		words[i] = ShellWord(word)
+	}
+	return "tailrace " + name + " " + strings.Join(words, " ")
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/tailrace-go/tailrace/deadletter"
-	"github.com/tailrace-go/tailrace/triage"
+	"github.com/tailrace-go/tailrace/triage/console/internal/snapshots"
 )
 
 // chart is a histogram as stacked bars. Its lengths are percentages, so it fits any width without stretching its text.
@@ -35,7 +35,7 @@ type layer struct {
 type mark struct{ At, Label string }
 
 // newChart returns nil if no letter has a time.
-func newChart(histogram triage.Histogram, asked selector) *chart {
+func newChart(histogram snapshots.Histogram, asked selector) *chart {
 	buckets := histogram.Buckets
 	if len(buckets) == 0 {
 		return nil
@@ -72,7 +72,7 @@ func newChart(histogram triage.Histogram, asked selector) *chart {
 	return c
 }
 
-func (b *bar) stack(bucket triage.Bucket, top int) {
+func (b *bar) stack(bucket snapshots.Bucket, top int) {
 	// One letter among thousands must still show.
 	const full, thinnest = 10_000, 120
 	title, height := []string{bucket.Since.Format(time.DateTime) + " UTC"}, 0

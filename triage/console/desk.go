@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tailrace-go/tailrace/triage"
+	"github.com/tailrace-go/tailrace/triage/console/internal/snapshots"
 )
 
 const (
@@ -30,7 +31,7 @@ type desk struct {
 	wanted       int
 	stopWatching context.CancelFunc
 
-	snapshot    *triage.Snapshot
+	snapshot    *snapshots.Snapshot
 	stopFilling context.CancelFunc
 	expiry      *time.Timer
 }
@@ -115,7 +116,7 @@ func (c *Console) watch(ctx context.Context, d *desk) (triage.Reading, error) {
 
 // snapshot returns the queue's snapshot, and starts one if there is none. It returns nil while all those that
 // are kept are still being filled: their pages would only start them again.
-func (c *Console) snapshot(d *desk) *triage.Snapshot {
+func (c *Console) snapshot(d *desk) *snapshots.Snapshot {
 	c.desks.mu.Lock()
 	defer c.desks.mu.Unlock()
 	c.desks.open = slices.DeleteFunc(c.desks.open, func(other *desk) bool { return other == d || other.peek() == nil })
@@ -135,14 +136,14 @@ func (c *Console) snapshot(d *desk) *triage.Snapshot {
 		d.expiry.Reset(keepIdle)
 		return d.snapshot
 	}
-	snapshot := triage.NewSnapshot(d.queue, triage.SnapshotOptions{Redaction: c.config.Redaction, MaxBytes: c.config.MaxSnapshotBytes})
+	snapshot := snapshots.New(d.queue, snapshots.Options{Redaction: c.config.Redaction, MaxBytes: c.config.MaxSnapshotBytes})
 	d.snapshot, d.expiry = snapshot, time.AfterFunc(keepIdle, d.drop)
 	d.stopFilling = c.work.start(func(ctx context.Context) {
 		_ = d.inTurn(ctx, func() error { // The snapshot keeps its error.
 			defer func() {
 				d.mu.Lock()
 				defer d.mu.Unlock()
-				d.watcher.Learn(snapshot)
+				snapshot.Teach(d.watcher)
 			}()
 			return snapshot.Fill(ctx, c.broker)
 		})
@@ -151,7 +152,7 @@ func (c *Console) snapshot(d *desk) *triage.Snapshot {
 }
 
 // peek returns the queue's snapshot, or nil.
-func (d *desk) peek() *triage.Snapshot {
+func (d *desk) peek() *snapshots.Snapshot {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.snapshot

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/timetext"
 	"github.com/tailrace-go/tailrace/triage"
 )
 
@@ -68,7 +69,7 @@ func (s selector) filter(now time.Time) (f triage.Filter, err error) {
 	}
 	for name, t := range map[string]*time.Time{"since": &f.Since, "before": &f.Before} {
 		if s.Has(name) {
-			if *t, err = triage.ParseTime(s.Get(name), now); err != nil {
+			if *t, err = timetext.ParseTime(s.Get(name), now); err != nil {
 				return f, err
 			}
 		}

@@ -40,9 +40,7 @@ var helpers = template.FuncMap{
 type field struct{ Name, Value string }
 
 // reasons is the order of legends and of a chart's layers.
-var reasons = []deadletter.Reason{
-	deadletter.Exhausted, deadletter.Permanent, deadletter.Rejected, deadletter.Expired, deadletter.MaxLen, deadletter.DeliveryLimit, deadletter.Unknown,
-}
+var reasons = deadletter.Reasons()
 
 // mishaps stand in for the error of a letter that the broker parked.
 var mishaps = map[deadletter.Reason]string{

@@ -12,6 +12,7 @@ import (
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/triage"
+	"github.com/tailrace-go/tailrace/triage/console/internal/snapshots"
 )
 
 const (
@@ -28,7 +29,7 @@ type queuePage struct {
 	Asked, Exact selector
 	// Invalid says what is wrong with the filter. There is no View then.
 	Invalid string
-	*triage.View
+	*snapshots.View
 	Fresh freshness
 	// Working is set while the scan or the filter is still going.
 	Working bool
@@ -38,7 +39,7 @@ type queuePage struct {
 	Top        []triage.Cause
 	MoreCauses int
 	AllCauses  bool
-	Rows       []triage.Summary
+	Rows       []snapshots.Summary
 	Pager      pager
 }
 
@@ -57,7 +58,7 @@ type legendItem struct {
 // freshness compares a snapshot with the queue as it is now.
 type freshness struct {
 	Asked selector
-	triage.SnapshotState
+	snapshots.State
 	// Depth is negative if it is unknown.
 	Depth int
 	// Partial is set if the scan ended well, but could not see or keep everything.
@@ -65,8 +66,8 @@ type freshness struct {
 	Problem string
 }
 
-func (c *Console) freshnessOf(ctx context.Context, asked selector, state triage.SnapshotState) freshness {
-	f := freshness{Asked: asked, SnapshotState: state, Depth: -1, Problem: explain(state.Err), Partial: errors.Is(state.Err, brokers.ErrIncomplete)}
+func (c *Console) freshnessOf(ctx context.Context, asked selector, state snapshots.State) freshness {
+	f := freshness{Asked: asked, State: state, Depth: -1, Problem: explain(state.Err), Partial: errors.Is(state.Err, brokers.ErrIncomplete)}
 	listing := c.list(ctx)
 	if at := indexOf(listing.value, asked.Get("queue")); at >= 0 {
 		if depth := listing.value[at].Depth; state.Done && listing.at.After(state.TakenAt) || !state.Done && depth > state.Letters {
@@ -134,7 +135,7 @@ func (c *Console) freshness(r *request) error {
 		return err
 	}
 	// The tab says what it shows, which may be older than the snapshot that is there now.
-	state := triage.SnapshotState{Done: true}
+	state := snapshots.State{Done: true}
 	if state.TakenAt, err = time.Parse(time.RFC3339Nano, r.Form.Get("taken")); err == nil {
 		state.Letters, err = strconv.Atoi(r.Form.Get("letters"))
 	}

@@ -1,4 +1,4 @@
-package triage
+package snapshots
 
 import (
 	"cmp"
@@ -9,19 +9,22 @@ import (
 	"sync"
 	"time"
 
+	"strings"
+
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 // View is the part of a snapshot that matches a filter.
 type View struct {
-	State SnapshotState
+	State State
 	// Examined counts the letters that the filter has been tried on. If it is below State.Letters, ask again.
 	Examined int
 	// Count is how many matched.
 	Count int
 	// ByReason counts them as if the filter named no reason, cause or limit, to show what else there is.
 	ByReason  map[deadletter.Reason]int
-	Causes    []Cause
+	Causes    []triage.Cause
 	Histogram Histogram
 
 	matches []*entry
@@ -30,14 +33,14 @@ type View struct {
 // View filters the letters that are copied so far. If ctx ends first, it returns the
 // matches so far, and goes on for a few seconds, so that the same call gets further.
 // The only error is an invalid filter's.
-func (s *Snapshot) View(ctx context.Context, filter Filter) (*View, error) {
-	if _, err := (Filter{Limit: filter.Limit}).Matcher(); err != nil {
+func (s *Snapshot) View(ctx context.Context, filter triage.Filter) (*View, error) {
+	if _, err := (triage.Filter{Limit: filter.Limit}).Matcher(); err != nil {
 		return nil, err
 	}
 	// Reasons and causes are what people click through, and are too cheap to be worth remembering.
 	costly := filter
 	costly.Reasons, costly.Causes, costly.Limit = nil, nil, 0
-	costly.Redaction = Redaction{} // The entries have had it.
+	costly.Redaction = triage.Redaction{} // The entries have had it.
 	found, err := s.search(costly)
 	if err != nil {
 		return nil, err
@@ -46,22 +49,18 @@ func (s *Snapshot) View(ctx context.Context, filter Filter) (*View, error) {
 	matches, examined := found.through(ctx, entries)
 
 	v := &View{State: state, Examined: min(examined, state.Letters), ByReason: map[deadletter.Reason]int{}}
-	named, counted := newSet(lowered(filter.Causes)), map[*Cause]*Cause{}
-	diagnosis := Diagnosis{Queue: s.queue, causes: map[string]*Cause{}}
+	diagnosis := triage.Diagnosis{Queue: s.queue}
+	var letter deadletter.Letter
 	for _, e := range matches {
 		v.ByReason[e.Reason]++
-		if len(filter.Reasons) > 0 && !slices.Contains(filter.Reasons, e.Reason) || named != nil && !named[e.causeID] ||
+		isCause := func(id string) bool { return strings.EqualFold(id, e.causeID) }
+		if len(filter.Reasons) > 0 && !slices.Contains(filter.Reasons, e.Reason) || len(filter.Causes) > 0 && !slices.ContainsFunc(filter.Causes, isCause) ||
 			filter.Limit > 0 && len(v.matches) == filter.Limit {
 			continue
 		}
 		v.matches = append(v.matches, e)
-		cause := counted[e.cause]
-		if cause == nil {
-			cause = new(*e.cause)
-			cause.Example, cause.ExampleError = e.ID, e.Error
-			counted[e.cause], diagnosis.causes[cause.ID+string(cause.Reason)] = cause, cause
-		}
-		cause.count(e.LastFailedAt, e.Replays)
+		e.fill(&letter)
+		diagnosis.Add(e.causeID, &letter)
 	}
 	v.Count, v.Causes, v.Histogram = len(v.matches), diagnosis.Causes(), histogram(v.matches)
 	return v, nil
@@ -102,7 +101,7 @@ type search struct {
 	idle chan struct{}
 }
 
-func (s *Snapshot) search(filter Filter) (*search, error) {
+func (s *Snapshot) search(filter triage.Filter) (*search, error) {
 	const remembered = 16
 	matcher, err := filter.Matcher()
 	if err != nil {

@@ -1,11 +1,10 @@
-package triage_test
+package snapshots_test
 
 import (
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -14,6 +13,7 @@ import (
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/triage"
+	"github.com/tailrace-go/tailrace/triage/console/internal/snapshots"
 )
 
 var snapshotEpoch = time.Date(2026, 3, 1, 9, 0, 0, 0, time.UTC)
@@ -47,7 +47,7 @@ func TestASnapshotAgreesWithTheBroker(t *testing.T) {
 	const queue, n = "orders.dlq", 1500
 	broker := variedQueue(t, n)
 	for _, redaction := range []triage.Redaction{{}, {Fields: []string{"pin"}}} {
-		snapshot := triage.NewSnapshot(queue, triage.SnapshotOptions{Redaction: redaction})
+		snapshot := snapshots.New(queue, snapshots.Options{Redaction: redaction})
 		rig.Must(t, snapshot.Fill(t.Context(), broker))
 		all := rig.Letters(t, broker, queue)
 		for _, i := range []int{0, 9, 700, n - 2} {
@@ -68,19 +68,20 @@ func TestASnapshotAgreesWithTheBroker(t *testing.T) {
 			diagnosis := triage.Diagnosis{Queue: queue}
 			for letter, err := range triage.Scan(t.Context(), broker, queue, filter) {
 				rig.Must(t, err)
-				diagnosis.Add(new(redaction.Apply(&letter)))
+				shown := redaction.Apply(&letter)
+				diagnosis.Add(triage.CauseOf(&shown), &shown)
 			}
 			rig.Equal(t, fmt.Sprint("the causes of ", filter), view.Causes, diagnosis.Causes())
 			rig.Equal(t, "examined", view.Examined, n)
 			letters := view.Letters(0, n)
-			rig.Equal(t, "newest first", slices.IsSortedFunc(letters, func(a, b triage.Summary) int { return b.LastFailedAt.Compare(a.LastFailedAt) }), true)
+			rig.Equal(t, "newest first", slices.IsSortedFunc(letters, func(a, b snapshots.Summary) int { return b.LastFailedAt.Compare(a.LastFailedAt) }), true)
 			rig.Equal(t, "pages", slices.Concat(view.Letters(0, 5), view.Letters(5, n)), slices.Concat(letters))
 		}
 	}
 }
 
 func TestABucketIsWhatItsFilterSelects(t *testing.T) {
-	snapshot := triage.NewSnapshot("orders.dlq", triage.SnapshotOptions{})
+	snapshot := snapshots.New("orders.dlq", snapshots.Options{})
 	rig.Must(t, snapshot.Fill(t.Context(), variedQueue(t, 1000)))
 	view, err := snapshot.View(t.Context(), triage.Filter{})
 	rig.Must(t, err)
@@ -95,7 +96,7 @@ func TestABucketIsWhatItsFilterSelects(t *testing.T) {
 }
 
 func TestAViewWithoutTimeGetsThereInSteps(t *testing.T) {
-	broker, snapshot := variedQueue(t, 5000), triage.NewSnapshot("orders.dlq", triage.SnapshotOptions{})
+	broker, snapshot := variedQueue(t, 5000), snapshots.New("orders.dlq", snapshots.Options{})
 	filled := make(chan error, 1)
 	go func() { filled <- snapshot.Fill(t.Context(), broker) }()
 	ended, cancel := context.WithCancel(t.Context())
@@ -111,31 +112,9 @@ func TestAViewWithoutTimeGetsThereInSteps(t *testing.T) {
 
 func TestASnapshotIsBounded(t *testing.T) {
 	const limit = 200 << 10
-	snapshot := triage.NewSnapshot("orders.dlq", triage.SnapshotOptions{MaxBytes: limit})
+	snapshot := snapshots.New("orders.dlq", snapshots.Options{MaxBytes: limit})
 	err := snapshot.Fill(t.Context(), variedQueue(t, 2000))
 	if state := snapshot.State(); !errors.Is(err, brokers.ErrIncomplete) || !state.Done || state.Letters == 0 || state.Bytes > limit*11/10 {
 		t.Errorf("the state is %+v", state)
 	}
-}
-
-func TestEditingAroundHiddenValues(t *testing.T) {
-	redaction := triage.Redaction{Fields: []string{"pin"}}
-	original := []byte(`{"users":[{"n":1,"pin":111},{"n":2,"pin":{"a":"222"}}],"inner":"{\"pin\":\"333\"}"}`)
-	text, err := redaction.Editable(original)
-	rig.Must(t, err)
-	rig.Equal(t, "a value shows", strings.Contains(string(text), "111") || strings.Contains(string(text), "222") || strings.Contains(string(text), "333"), false)
-	for edited, want := range map[string]string{
-		string(text): string(original),
-		`{"users":[{"n":2,"pin":"[redacted 2]"},{"n":3,"pin":5}]}`: `{"users":[{"n":2,"pin":{"a":"222"}},{"n":3,"pin":5}]}`,
-	} {
-		restored, err := redaction.Restore([]byte(edited), original)
-		rig.Must(t, err)
-		rig.Equal(t, "restored", string(restored), want)
-	}
-	for _, edited := range []string{`{"n":"[redacted 1]"}`, `{"pin":"[redacted 1]"}`, `{"users":[{"pin":"[redacted 9]"}]}`, `{"users":[{"pin":"[redacted 1]"}`} {
-		_, err := redaction.Restore([]byte(edited), original)
-		rig.ErrorHas(t, err)
-	}
-	_, err = redaction.Editable([]byte("pin=111"))
-	rig.ErrorHas(t, err, "whole payload")
 }

@@ -1,4 +1,4 @@
-package triage
+package cli
 
 import (
 	"bytes"
@@ -11,10 +11,10 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// EditedPayload returns the payload that a person meant by what an editor saved. If the
+// editedPayload returns the payload that a person meant by what an editor saved. If the
 // original is text, it undoes what editors add unasked: a byte order mark, UTF-16, CRLF
 // and a final line break. If the original is JSON, the edit must be too.
-func EditedPayload(original, saved []byte) ([]byte, error) {
+func editedPayload(original, saved []byte) ([]byte, error) {
 	if !utf8.Valid(original) || bytes.IndexByte(original, 0) >= 0 {
 		return saved, nil
 	}
@@ -22,7 +22,7 @@ func EditedPayload(original, saved []byte) ([]byte, error) {
 	if err != nil || !utf8.Valid(edited) {
 		return nil, errors.New("the original payload is UTF-8, and the edit is not; save it as UTF-8")
 	}
-	crlf, lf := []byte("\r\n"), []byte("\n")
+	crlf, lf, byteOrderMark := []byte("\r\n"), []byte("\n"), []byte("\uFEFF")
 	if !bytes.Contains(original, crlf) {
 		edited = bytes.ReplaceAll(edited, crlf, lf)
 	}

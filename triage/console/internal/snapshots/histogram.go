@@ -1,4 +1,4 @@
-package triage
+package snapshots
 
 import (
 	"math"
@@ -15,7 +15,7 @@ type Histogram struct {
 	Undated int
 }
 
-// Bucket is the letters that a Filter with the same Since and Before would select.
+// Bucket is the letters that a filter with the same Since and Before would select.
 type Bucket struct {
 	Since, Before time.Time
 	Count         int

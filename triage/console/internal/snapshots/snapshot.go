@@ -1,11 +1,10 @@
-package triage
+// Package snapshots copies a parking queue into memory, for the console to page, filter and chart.
+package snapshots
 
 import (
 	"bytes"
 	"cmp"
-	"compress/flate"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,18 +12,20 @@ import (
 	"time"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
-// DefaultSnapshotBytes holds about 250,000 letters with small payloads.
-const DefaultSnapshotBytes = 256 << 20
+// defaultBytes holds about 250,000 letters with small payloads.
+const defaultBytes = 256 << 20
 
-// SnapshotOptions configure a snapshot. The zero value is valid.
-type SnapshotOptions struct {
+// Options configure a snapshot. The zero value is valid.
+type Options struct {
 	// Redaction applies to all that the snapshot returns, and to all that its filters see. Causes' ids
 	// come from the redacted errors, so a filter that names one needs the same Redaction.
-	Redaction Redaction
-	// MaxBytes ends the scan when the copy takes about so much memory. The default is [DefaultSnapshotBytes].
+	Redaction triage.Redaction
+	// MaxBytes ends the scan when the copy takes about so much memory. The default is defaultBytes.
 	MaxBytes int
 }
 
@@ -34,18 +35,18 @@ type SnapshotOptions struct {
 // that: take a new one to see what is new. It is safe for concurrent use.
 type Snapshot struct {
 	queue   string
-	options SnapshotOptions
+	options Options
 	done    chan struct{}
 
 	mu      sync.Mutex
-	state   SnapshotState
+	state   State
 	entries []*entry // only ever appended to
 	// searches are the latest filters' results, the most recently used last.
 	searches []*search
 }
 
-// SnapshotState says how far a snapshot can be trusted.
-type SnapshotState struct {
+// State says how far a snapshot can be trusted.
+type State struct {
 	// TakenAt is when the scan began. It is zero until then.
 	TakenAt time.Time
 	// Letters counts those that are copied so far, and Bytes estimates their memory.
@@ -55,19 +56,19 @@ type SnapshotState struct {
 	Err  error
 }
 
-// NewSnapshot returns an empty snapshot of a queue.
-func NewSnapshot(queue string, options SnapshotOptions) *Snapshot {
-	options.MaxBytes = cmp.Or(options.MaxBytes, DefaultSnapshotBytes)
+// New returns an empty snapshot of a queue.
+func New(queue string, options Options) *Snapshot {
+	options.MaxBytes = cmp.Or(options.MaxBytes, defaultBytes)
 	return &Snapshot{queue: queue, options: options, done: make(chan struct{})}
 }
 
 // State returns the present state.
-func (s *Snapshot) State() SnapshotState {
+func (s *Snapshot) State() State {
 	state, _ := s.contents()
 	return state
 }
 
-func (s *Snapshot) contents() (SnapshotState, []*entry) {
+func (s *Snapshot) contents() (State, []*entry) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.state, s.entries
@@ -80,8 +81,15 @@ func (s *Snapshot) Fill(ctx context.Context, broker *brokers.Broker) error {
 	s.state.TakenAt = time.Now()
 	s.mu.Unlock()
 
-	c := copier{Snapshot: s, diagnosis: Diagnosis{Queue: s.queue}, texts: map[string]string{}, block: &block{}}
-	err := browse(ctx, broker, s.queue, Filter{}, c.add)
+	c := copier{Snapshot: s, texts: map[string]string{}, block: &block{}}
+	err := broker.Driver().Scan(ctx, s.queue, driver.Browse, func(page []deadletter.Envelope) ([]int, error) {
+		for i := range page {
+			if err := c.add(&page[i]); err != nil {
+				return nil, err
+			}
+		}
+		return nil, nil
+	})
 	c.block.seal(&c.compressor)
 
 	s.mu.Lock()
@@ -116,6 +124,19 @@ func (s *Snapshot) Letter(id string) (letter deadletter.Letter, found bool, err 
 	return s.options.Redaction.Apply(&letter), true, nil
 }
 
+// Teach spares a watcher a scan of its own, if the snapshot is complete.
+func (s *Snapshot) Teach(watcher *triage.Watcher) {
+	state, entries := s.contents()
+	if !state.Done || state.Err != nil {
+		return
+	}
+	parkedAt := make([]time.Time, len(entries))
+	for i, e := range entries {
+		parkedAt[i] = e.LastFailedAt
+	}
+	watcher.Learn(s.queue, state.TakenAt, parkedAt)
+}
+
 // Summary is what a list shows of a letter.
 type Summary struct {
 	ID, MessageID, BusinessID, TraceID string
@@ -130,9 +151,8 @@ type Summary struct {
 // entry keeps what lists and filters need of a letter, redacted. Whole letters would take three times the memory.
 type entry struct {
 	Summary
-	causeID string
-	// cause counts nothing, and never changes: a view counts in a copy.
-	cause *Cause
+	causeID             string
+	inferred, topicOnly bool
 
 	key, shownPayload       []byte
 	headers, failureHeaders deadletter.Headers
@@ -144,10 +164,11 @@ type entry struct {
 	place   int
 }
 
-// fill sets the fields that a Filter reads.
+// fill sets the fields that a filter or a diagnosis reads.
 func (e *entry) fill(l *deadletter.Letter) {
 	l.ID, l.MessageID, l.BusinessID, l.TraceID = e.ID, e.MessageID, e.BusinessID, e.TraceID
 	l.Reason, l.Origin.Queue, l.Error.Type, l.Error.Message = e.Reason, e.Origin, e.ErrorType, e.Error
+	l.Origin.Inferred, l.Origin.TopicOnly = e.inferred, e.topicOnly
 	l.LastFailedAt, l.Attempts, l.Replays, l.History = e.LastFailedAt, e.Attempts, e.Replays, e.replays
 	l.Message.Key, l.Message.Payload, l.Message.Headers, l.FailureHeaders = e.key, e.shownPayload, e.headers, e.failureHeaders
 }
@@ -155,24 +176,23 @@ func (e *entry) fill(l *deadletter.Letter) {
 // copier is the state of Fill.
 type copier struct {
 	*Snapshot
-	diagnosis  Diagnosis
 	texts      map[string]string
 	block      *block
 	compressor compressor
 	bytes      int
 }
 
-func (c *copier) add(letter *deadletter.Letter, parked *deadletter.Envelope) error {
+func (c *copier) add(parked *deadletter.Envelope) error {
 	if c.bytes >= c.options.MaxBytes {
 		return fmt.Errorf("%w: only the first %d fit in the %d MiB of a snapshot", brokers.ErrIncomplete, len(c.entries), c.options.MaxBytes>>20)
 	}
-	rest := *parked
+	letter, rest := deadletter.Read(*parked, c.queue), *parked
 	rest.Payload = nil
 	encoded, err := rest.MarshalJSON()
 	if err != nil {
 		return fmt.Errorf("letter %s: %w", letter.ID, err)
 	}
-	e := c.newEntry(letter, parked.Payload)
+	e := c.newEntry(&letter, parked.Payload)
 	e.block, e.place = c.block, c.block.add(encoded)
 	if len(c.block.data) >= blockBytes {
 		c.bytes += c.block.seal(&c.compressor)
@@ -190,7 +210,6 @@ func (c *copier) add(letter *deadletter.Letter, parked *deadletter.Envelope) err
 func (c *copier) newEntry(letter *deadletter.Letter, payload []byte) *entry {
 	const entryBytes, eventBytes = 400, 224
 	shown := c.options.Redaction.Apply(letter)
-	id := CauseOf(&shown)
 	e := &entry{
 		Summary: Summary{
 			ID: c.own(shown.ID), MessageID: c.own(shown.MessageID), BusinessID: c.own(shown.BusinessID), TraceID: c.own(shown.TraceID),
@@ -198,7 +217,7 @@ func (c *copier) newEntry(letter *deadletter.Letter, payload []byte) *entry {
 			ErrorType: c.share(shown.Error.Type), Error: c.share(shown.Error.Message),
 			LastFailedAt: shown.LastFailedAt, Attempts: shown.Attempts, Replays: shown.Replays,
 		},
-		causeID: c.share(id), cause: c.diagnosis.causeFor(id, &shown),
+		causeID: c.share(triage.CauseOf(&shown)), inferred: shown.Origin.Inferred, topicOnly: shown.Origin.TopicOnly,
 		key: bytes.Clone(shown.Message.Key), payload: bytes.Clone(payload),
 		headers: c.ownHeaders(shown.Message.Headers), failureHeaders: c.ownHeaders(shown.FailureHeaders),
 	}
@@ -247,75 +266,4 @@ func (c *copier) ownHeaders(headers deadletter.Headers) deadletter.Headers {
 		c.bytes += headerBytes
 	}
 	return owned
-}
-
-// blockBytes is enough to compress well, and little to unpack for one letter.
-const blockBytes = 128 << 10
-
-// block is a run of messages in JSON. Their failure headers are so alike that they shrink to a tenth.
-type block struct {
-	mu     sync.Mutex
-	data   []byte
-	count  int
-	sealed bool
-}
-
-type compressor struct {
-	out    bytes.Buffer
-	writer *flate.Writer
-}
-
-func (b *block) add(encoded []byte) (place int) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.data = append(b.data, encoded...)
-	b.count++
-	return b.count - 1
-}
-
-// seal compresses the block, and returns its size. Nothing here can fail: the level is valid, and the output is memory.
-func (b *block) seal(c *compressor) int {
-	if c.writer == nil {
-		c.writer, _ = flate.NewWriter(nil, flate.BestSpeed)
-	}
-	c.out.Reset()
-	c.writer.Reset(&c.out)
-	_, _ = c.writer.Write(b.data)
-	_ = c.writer.Close()
-
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.data, b.sealed = bytes.Clone(c.out.Bytes()), true
-	return len(b.data)
-}
-
-func (b *block) message(place int) (message deadletter.Envelope, err error) {
-	b.mu.Lock()
-	data, sealed := b.data, b.sealed
-	b.mu.Unlock()
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	if sealed {
-		decoder = json.NewDecoder(flate.NewReader(bytes.NewReader(data)))
-	}
-	var encoded json.RawMessage
-	for range place + 1 {
-		if err := decoder.Decode(&encoded); err != nil {
-			return message, err
-		}
-	}
-	err = json.Unmarshal(encoded, &message)
-	return message, err
-}
-
-// Learn takes a queue's oldest letter from a complete snapshot, which spares the watcher a scan of its own.
-func (w *Watcher) Learn(s *Snapshot) {
-	state, entries := s.contents()
-	if !state.Done || state.Err != nil {
-		return
-	}
-	reading := Reading{Queue: s.queue, Depth: state.Letters, ScannedAt: state.TakenAt}
-	for _, e := range entries {
-		reading.see(e.LastFailedAt)
-	}
-	w.queues.Store(s.queue, &watched{Reading: reading})
 }

@@ -51,14 +51,16 @@ func runAll(system string, contests []contest) {
 	}
 }
 
-// run interleaves the entrants, so that a drift in the machine's speed hits them alike.
+// run interleaves the entrants, so that a drift in the machine's speed hits them alike,
+// and has each go first in turn, since a server that is still warming up favours the last.
 func (c contest) run() (medians []float64) {
 	samples, took := make([][]float64, len(c.entrants)), make([]time.Duration, len(c.entrants))
-	for range *runs {
-		for i, e := range c.entrants {
+	for run := range *runs {
+		for turn := range c.entrants {
+			i := (run + turn) % len(c.entrants)
 			runtime.GC()
 			began := time.Now()
-			samples[i] = append(samples[i], e.measure())
+			samples[i] = append(samples[i], c.entrants[i].measure())
 			took[i] += time.Since(began)
 		}
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 )
 
-const publishTime = 400 * time.Millisecond
+const publishTime = time.Second
 
 type publishLoad struct {
 	name           string

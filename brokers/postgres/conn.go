@@ -106,10 +106,8 @@ func (c *conn) Run(ctx context.Context, statements []sqlqueue.Statement) error {
 func bytesIn(statements []sqlqueue.Statement) (total int) {
 	for _, statement := range statements {
 		for _, arg := range statement.Args {
-			values, _ := arg.([][]byte)
-			for _, value := range values {
-				total += len(value)
-			}
+			value, _ := arg.([]byte)
+			total += len(value)
 		}
 	}
 	return total

@@ -57,31 +57,6 @@ func isBusy(err error) bool {
 	return ok && (failure.Code == deadlock || failure.Code == lockTimeout)
 }
 
-func insert(targets, name string, bodies []sqlqueue.Body, stored func(sqlqueue.Row) error) (statements []sqlqueue.Statement) {
-	query := `WITH targets AS (` + targets + `),
-		copies AS (
-			SELECT nextval('tailrace_messages_id_seq') AS id, * FROM targets, (
-				SELECT unnest($2::bigint[]) AS delay, unnest($3::bytea[]) AS envelope, unnest($4::bytea[]) AS payload) sent),
-		messages AS (
-			INSERT INTO tailrace_messages (id, queue, due_at, size)
-			SELECT id, name, CASE WHEN kind = 'parking' AND delay = 0 THEN 0 ELSE {now} + delay END,
-				length(envelope) + coalesce(length(payload), 0) FROM copies),
-		bodies AS (INSERT INTO tailrace_bodies (id, envelope, payload) SELECT id, envelope, payload FROM copies)
-		SELECT name FROM targets, pg_notify('` + channel + `', name)`
-	// Each statement's copies must fit in the server's work_mem, or it writes them to disk twice.
-	const statementBytes = 1 << 20
-	for len(bodies) > 0 {
-		var delays []int64
-		var envelopes, payloads [][]byte
-		for size := 0; len(bodies) > 0 && size < statementBytes; bodies = bodies[1:] {
-			b := bodies[0]
-			delays, envelopes, payloads, size = append(delays, b.Delay), append(envelopes, b.Envelope), append(payloads, b.Payload), size+b.Size()
-		}
-		statements = append(statements, sqlqueue.Statement{SQL: query, Args: []any{name, delays, envelopes, payloads}, Read: stored})
-	}
-	return statements
-}
-
 // lendDue updates by ctid, which passes over a row that has changed since the statement
 // began. Its new owner may be too new to be among the leases that the statement sees.
 var lendDue = `WITH due AS (

@@ -126,10 +126,9 @@ func TestScanRemovesAcrossALostConnection(t *testing.T) {
 func TestJournalHasOneOrderWhenACommitIsSlow(t *testing.T) {
 	t.Parallel()
 	url := postgrestest.URL(t)
-	slow, quick := rig.Open(t, url), rig.Open(t, url)
+	slow, quick := rig.Open(t, url+"&application_name=slow"), rig.Open(t, url)
 	rig.Must(t, slow.Declare(t.Context(), orders))
-	postgrestest.Exec(t, url, `CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(3); RETURN NULL; END';
-		CREATE TRIGGER dawdle AFTER INSERT ON tailrace_journal FOR EACH ROW WHEN (NEW.record = 'slow') EXECUTE FUNCTION dawdle()`)
+	release := holdUp(t, url, "slow", "AFTER INSERT ON tailrace_journal")
 	journal := func(broker *brokers.Broker) driver.Journal { return broker.Driver().(driver.Journal) }
 
 	var running sync.WaitGroup
@@ -139,8 +138,10 @@ func TestJournalHasOneOrderWhenACommitIsSlow(t *testing.T) {
 	records := make(chan string, 2)
 	running.Go(func() { _ = journal(quick).Tail(ctx, orders, func(record []byte) { records <- string(record) }) })
 	running.Go(func() { _ = journal(slow).Append(ctx, orders, []byte("slow")) })
-	rig.Poll(t, "the slow record to have its id", func() bool { return ask[bool](t, url, `SELECT is_called FROM tailrace_journal_id_seq`) })
-	rig.Must(t, journal(quick).Append(ctx, orders, []byte("quick")))
+	awaitHeldUp(t, url, 1)
+	running.Go(func() { _ = journal(quick).Append(ctx, orders, []byte("quick")) })
+	awaitHeldUp(t, url, 2)
+	release()
 	for _, want := range []string{"slow", "quick"} {
 		rig.Equal(t, "record", rig.Receive(t, want, records), want)
 	}
@@ -219,7 +220,8 @@ func TestRemovedMessagesAreVacuumed(t *testing.T) {
 	url := postgrestest.URL(t)
 	broker := rig.Open(t, url)
 	rig.Must(t, broker.Declare(t.Context(), orders))
-	postgrestest.Exec(t, url, fmt.Sprintf(`
+	// The broker's vacuum gives way to an autovacuum that is running.
+	postgrestest.Exec(t, url, fmt.Sprintf(`ALTER TABLE tailrace_messages SET (autovacuum_enabled = off);
 		WITH m AS (INSERT INTO tailrace_messages (queue, due_at, size) SELECT 'orders.dlq', 0, 2 FROM generate_series(1, %d) RETURNING id)
 		INSERT INTO tailrace_bodies SELECT id, '{}' FROM m`, letters))
 	rig.Must(t, broker.Driver().Scan(t.Context(), "orders.dlq", driver.Take, sqlqueuetest.TakeAll))

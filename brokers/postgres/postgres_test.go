@@ -158,11 +158,15 @@ func TestUnpreparedQueries(t *testing.T) {
 	for _, mode := range []string{"exec", "simple_protocol"} {
 		broker := rig.Open(t, postgrestest.URL(t)+"&default_query_exec_mode="+mode)
 		s := rig.Start(t, broker, router.Route{Topic: "orders", Retry: rig.Quick}, rig.Fail(errors.New("down")))
-		rig.Must(t, broker.Publish("orders", message.NewMessage("m", []byte("\x00'\\"))))
-		s.AwaitParked(1)
+		payloads := map[string][]byte{"odd": []byte("\x00'\\"), "empty": {}, "null": nil}
+		rig.Must(t, broker.Publish("orders", message.NewMessage("odd", payloads["odd"]), message.NewMessage("empty", payloads["empty"])))
+		rig.Must(t, broker.Publish("orders", message.NewMessage("null", nil)))
+		s.AwaitParked(3)
 		s.Stop()
-		rig.Equal(t, "payload", string(rig.OnlyLetter(t, broker, "orders.dlq").Message.Payload), "\x00'\\")
-		rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 1)
+		for _, letter := range rig.Letters(t, broker, "orders.dlq") {
+			rig.Equal(t, "payload", letter.Message.Payload, payloads[letter.MessageID])
+		}
+		rig.Replay(t, broker, "orders.dlq", deadletter.Exhausted, 3)
 	}
 }
 

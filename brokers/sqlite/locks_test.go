@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -112,15 +113,17 @@ func TestQueuedTransactionsDelayNoRenewal(t *testing.T) {
 
 func TestANewcomerLetsALateHolderRenew(t *testing.T) {
 	t.Parallel()
-	path := tempPath(t)
-	broker := open(t, path)
-	rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
-	execute(t, path, `INSERT INTO tailrace_leases (queue, expires_at) VALUES ('orders', 0)`)
-	soon, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-	defer cancel()
-	_, err := broker.Driver().Consume(soon, sqlqueuetest.Orders, 1)
-	rig.ErrorHas(t, err, context.DeadlineExceeded.Error())
-	rig.Equal(t, "late leases", count(t, path, "tailrace_leases WHERE expires_at = 0"), 1)
+	synctest.Test(t, func(t *testing.T) {
+		path := tempPath(t)
+		broker := open(t, path)
+		rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
+		execute(t, path, `INSERT INTO tailrace_leases (queue, expires_at) VALUES ('orders', 0)`)
+		soon, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		defer cancel()
+		_, err := broker.Driver().Consume(soon, sqlqueuetest.Orders, 1)
+		rig.ErrorHas(t, err, context.DeadlineExceeded.Error())
+		rig.Equal(t, "late leases", count(t, path, "tailrace_leases WHERE expires_at = 0"), 1)
+	})
 }
 
 // Counting a deep queue takes long, so it and the writing must not wait for each other.

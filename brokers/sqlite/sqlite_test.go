@@ -127,6 +127,7 @@ func TestPathsAreTakenLiterally(t *testing.T) {
 	defer broker.Close()
 	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: `it's; DROP TABLE "x"`}))
 	rig.Publish(t, broker, `it's; DROP TABLE "x"`, "m")
+	rig.AwaitStats(t, broker, `it's; DROP TABLE "x"`, rig.Quick, brokers.Stats{Ready: 1})
 	_, err = os.Stat(path)
 	rig.Must(t, err)
 }

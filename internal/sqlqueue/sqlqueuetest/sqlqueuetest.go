@@ -7,6 +7,8 @@ import (
 	"database/sql"
 	"errors"
 	"os"
+	"reflect"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -183,7 +185,7 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		is(t, d.InTx(other, tx).Publish("orders", traced), errors.ErrUnsupported)
 	},
 
-	"ACancelledPublishLeavesNothingToCommit": func(t *testing.T, d Database, broker *brokers.Broker) {
+	"ACancelledPublishIsWholeOrAbsent": func(t *testing.T, d Database, broker *brokers.Broker) {
 		rig.Must(t, broker.Declare(t.Context(), Orders))
 		d.exec(t, `CREATE TABLE sales (id TEXT)`)
 		sales, published := 0, 0
@@ -194,7 +196,8 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 			err = d.InTx(broker, tx).Send(ctx, "orders", make([]deadletter.Envelope, 3)...)
 			outlasted = ctx.looksLeft.Load() >= 0
 			if tx.Commit() == nil { // PostgreSQL's client ends the connection of a statement that it interrupts.
-				if sales++; err == nil {
+				// Its error may also come after the statement is done.
+				if sales++; err == nil || d.count(t, "tailrace_messages") > published {
 					published += 3
 				}
 			}
@@ -213,6 +216,22 @@ var cases = map[string]func(*testing.T, Database, *brokers.Broker){
 		is(t, err, brokers.ErrQueueNotFound)
 		is(t, intake.Send(t.Context(), broker.Driver(), driver.Destination{Kind: driver.ToQueue, Subscription: brokers.Subscription{Queue: odd}}, sent),
 			brokers.ErrQueueNotFound)
+	},
+
+	"ABatchKeepsEachBodyApart": func(t *testing.T, _ Database, broker *brokers.Broker) {
+		var sent, got []deadletter.Envelope
+		for i, size := range []int{-1, 0, 1, 600 << 10, 600 << 10, -1, 1 << 20, 0, 3, -1} {
+			sent = append(sent, deadletter.Envelope{ID: strings.Repeat("é", i)})
+			if size >= 0 {
+				sent[i].Payload = bytes.Repeat([]byte{byte(i)}, size)
+			}
+		}
+		rig.Park(t, broker, "orders", sent...)
+		rig.Must(t, broker.Driver().Scan(t.Context(), "orders.dlq", driver.Browse, func(page []deadletter.Envelope) ([]int, error) {
+			got = append(got, page...)
+			return nil, nil
+		}))
+		rig.Equal(t, "they are as they were sent", reflect.DeepEqual(got, sent), true)
 	},
 
 	"LargeMessagesComeInSmallPages": func(t *testing.T, _ Database, broker *brokers.Broker) {

@@ -42,7 +42,7 @@ func (d Database) exec(t *testing.T, script string) {
 
 func (d Database) count(t *testing.T, rows string) (n int) {
 	t.Helper()
-	rig.Must(t, d.DB.QueryRowContext(t.Context(), `SELECT count(*) FROM `+rows).Scan(&n)) //nolint:gosec // The cases name them.
+	rig.Must(t, d.DB.QueryRowContext(t.Context(), `SELECT count(*) FROM `+rows).Scan(&n))
 	return n
 }
 

@@ -46,7 +46,7 @@ func TestReplayToAPlainBoundedQueue(t *testing.T) {
 
 		var output strings.Builder
 		replay := command(t, host.URL, "replay", "jobs.dlq", "--yes", "--canary", "--settle", "200ms")
-		replay.Stdout = &output
+		replay.Stdout, replay.Stderr = &output, t.Output()
 		rig.Must(t, replay.Start())
 		take(25)
 		rig.Must(t, replay.Wait())

@@ -22,8 +22,10 @@ import (
 )
 
 const (
-	connectTimeout = 30 * time.Second
-	resizeTimeout  = 10 * time.Second
+	// startTimeout is longer, as a start may create dozens of queues, and is not tried again.
+	startTimeout     = 2 * time.Minute
+	reconnectTimeout = 30 * time.Second
+	resizeTimeout    = 10 * time.Second
 )
 
 // Options bound a Consumer. Zero windows mean the defaults.
@@ -115,7 +117,7 @@ func Start(ctx context.Context, d driver.Driver, sub driver.Subscription, option
 	if _, hasJournal := d.(driver.Journal); !hasJournal {
 		c.memory = &progressMemory{}
 	}
-	warnings, err := c.connect(ctx)
+	warnings, err := c.connect(ctx, startTimeout)
 	for _, warning := range warnings {
 		c.log.Warn("the topology weakens a guarantee", "problem", warning)
 	}
@@ -125,8 +127,8 @@ func Start(ctx context.Context, d driver.Driver, sub driver.Subscription, option
 	return c, nil
 }
 
-func (c *Consumer) connect(ctx context.Context) (warnings []string, err error) {
-	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
+func (c *Consumer) connect(ctx context.Context, timeout time.Duration) (warnings []string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if warnings, err = c.driver.Declare(ctx, c.sub); err != nil {
 		return nil, err
@@ -226,7 +228,7 @@ func (c *Consumer) reconnect(ctx context.Context, cause error) error {
 		if !Sleep(ctx, schedule.NextBackOff()) {
 			return ctx.Err()
 		}
-		_, err := c.connect(ctx)
+		_, err := c.connect(ctx, reconnectTimeout)
 		switch {
 		case err == nil:
 			c.log.Info("reconnected")

@@ -2,12 +2,14 @@ package sqlite_test
 
 import (
 	"context"
+	sqldriver "database/sql/driver"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	modernc "modernc.org/sqlite"
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
@@ -142,4 +144,29 @@ func TestCountingHasItsOwnConnection(t *testing.T) {
 	stats, err := broker.Stats(t.Context(), sqlqueuetest.Orders)
 	rig.Must(t, err)
 	rig.Equal(t, "stats", stats, brokers.Stats{Ready: 1})
+}
+
+func init() {
+	modernc.MustRegisterScalarFunction("dawdle", 0, func(*modernc.FunctionContext, []sqldriver.Value) (sqldriver.Value, error) {
+		time.Sleep(3 * time.Second)
+		return true, nil
+	})
+}
+
+// A lease runs out during a publish, and the claim at the end of that commit notes whether it is still there.
+func TestOwnSlowCommitCostsOthersNoLease(t *testing.T) {
+	t.Parallel()
+	path := tempPath(t)
+	broker := open(t, path)
+	rig.Must(t, broker.Declare(t.Context(), sqlqueuetest.Orders))
+	execute(t, path, `CREATE TABLE survivors (id);
+		CREATE TRIGGER slow AFTER INSERT ON tailrace_bodies BEGIN
+			INSERT INTO tailrace_leases (queue, expires_at) VALUES ('other', unixepoch('subsec') * 1000 + 2000);
+			SELECT dawdle();
+		END;
+		CREATE TRIGGER note AFTER UPDATE ON tailrace_messages BEGIN INSERT INTO survivors SELECT id FROM tailrace_leases WHERE queue = 'other'; END`)
+	_, err := broker.Driver().Consume(t.Context(), sqlqueuetest.Orders, 1)
+	rig.Must(t, err)
+	rig.Publish(t, broker, "orders", "m")
+	rig.Equal(t, "survivors", count(t, path, "survivors"), 1)
 }

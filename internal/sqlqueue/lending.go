@@ -86,9 +86,12 @@ func (d *Driver) awaitLateRenewals(ctx context.Context) error {
 
 // reclaim ends the leases of dead consumers.
 func (s *session) reclaim() error {
+	if err := s.sync(); err != nil { // The grace must cover the time that this transaction has taken.
+		return err
+	}
 	var queues []string
 	s.each(`DELETE FROM tailrace_leases WHERE id IN (SELECT id FROM tailrace_leases WHERE expires_at < {now} - $1 {skip locked})
-		RETURNING queue`, []any{s.grace}, collect(&queues))
+		RETURNING queue`, []any{s.grace().Milliseconds()}, collect(&queues))
 	if err := s.sync(); err != nil {
 		return err
 	}

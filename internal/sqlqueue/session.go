@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 )
 
 // session gathers statements for one connection, and sends them when their results are needed.
@@ -18,8 +19,8 @@ type session struct {
 	// filled notes the queues that the transaction has added to, and removed counts what it has removed.
 	filled  map[string]bool
 	removed int
-	// grace is how long after its end a lease is still respected, in milliseconds.
-	grace int64
+	// grace is how long after its end a lease is still respected.
+	grace func() time.Duration
 }
 
 func newSession(ctx context.Context, dialect *Dialect, conn Runner) *session {

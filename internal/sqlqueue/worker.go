@@ -225,8 +225,6 @@ func (w *worker) serve(jobs []*job, streams []*stream) error {
 	var lost map[int64]error
 	var renew bool
 	err := db.write(func() error {
-		renew = mustRenew() // The wait for this turn may have been long.
-		db.grace = w.stall.note().Milliseconds()
 		if err := runJobs(); err != nil {
 			return err
 		}
@@ -235,7 +233,8 @@ func (w *worker) serve(jobs []*job, streams []*stream) error {
 				return err
 			}
 		}
-		if renew { // Our own come first, as a suspended machine makes them late.
+		// Getting here may have taken long. Our own come first, as a suspended machine makes them late.
+		if renew = mustRenew(); renew {
 			lost = db.renew(streams)
 			if err := db.reclaim(); err != nil {
 				return err
@@ -308,6 +307,7 @@ func (w *worker) connect(create bool) (err error) {
 		return err
 	}
 	w.session = newSession(d.life, d.dialect, w.conn)
+	w.session.grace = w.stall.note
 	if err := w.session.prepareSchema(create); err != nil {
 		w.disconnect()
 		return err

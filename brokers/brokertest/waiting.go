@@ -19,6 +19,7 @@ var waitingBlocksNobody = []testCase{
 		// More wait than the window holds, and for longer than the test does.
 		route := e.route()
 		route.Concurrency, route.Window = 1, router.Window{Messages: 8}
+		route.Guard.Disabled = true // On a slow machine, so many failures in a row look like an outage.
 		s := rig.Start(t, e.broker, route, func(msg *message.Message) error {
 			switch {
 			case msg.UUID[0] == 'l':
@@ -37,6 +38,7 @@ var waitingBlocksNobody = []testCase{
 		const burst, wait = 1000, 5 * time.Second
 		route := e.route()
 		route.Retry = middleware.RetryPolicy{MaxAttempts: 2, Initial: wait}
+		route.Guard.Disabled = true // As above.
 		s := rig.Start(t, e.broker, route, func(msg *message.Message) error {
 			if middleware.AttemptFrom(msg.Context()).IsLast() {
 				return nil

@@ -24,9 +24,10 @@ func Examine(ctx context.Context, broker *brokers.Broker) ([]Finding, error) {
 	return findings, err
 }
 
-// SortFindings puts errors before warnings, and each in the order of their subjects.
+// SortFindings puts errors first, then warnings, then notes, and each in the order of their subjects.
 func SortFindings(findings []Finding) {
+	rank := map[driver.Severity]int{driver.SeverityWarning: 1, driver.SeverityNote: 2}
 	slices.SortStableFunc(findings, func(a, b Finding) int {
-		return cmp.Or(cmp.Compare(a.Severity, b.Severity), cmp.Compare(a.Subject, b.Subject), cmp.Compare(a.Check, b.Check))
+		return cmp.Or(cmp.Compare(rank[a.Severity], rank[b.Severity]), cmp.Compare(a.Subject, b.Subject), cmp.Compare(a.Check, b.Check))
 	})
 }

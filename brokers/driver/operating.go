@@ -85,4 +85,5 @@ type Severity string
 const (
 	SeverityError   Severity = "error"   // messages are lost, or loop, in ordinary operation
 	SeverityWarning Severity = "warning" // they are in a failure, or a setting does not do what it seems to
+	SeverityNote    Severity = "note"    // a risk that a client cannot check, or that no setting removes; it fails nothing
 )

@@ -159,7 +159,7 @@ func examine(t *testing.T, broker *brokers.Broker) (found []string) {
 func TestExamineFindsEachHole(t *testing.T) {
 	_, broker, plain := setUp(t)
 	declare(t, broker, brokers.Subscription{Topic: "sound"})
-	rig.Equal(t, "findings on one server", examine(t, broker), []string{"warning sync-interval sync_interval"})
+	rig.Equal(t, "findings on one server", examine(t, broker), []string{"note sync-interval sync_interval"})
 
 	stream := plain.Create(jetstream.StreamConfig{Name: "SHOP", Subjects: []string{"orders"}, Storage: jetstream.MemoryStorage, MaxBytes: 1 << 20})
 	_, err := stream.CreateConsumer(t.Context(), jetstream.ConsumerConfig{Durable: "orders", MaxDeliver: 3, AckWait: time.Hour, InactiveThreshold: time.Hour})
@@ -173,8 +173,9 @@ func TestExamineFindsEachHole(t *testing.T) {
 	plain.DeleteQueue("sound")
 	rig.Equal(t, "findings", examine(t, broker), []string{
 		"error limits DEAD", "error max-deliver SHOP/orders", "error missing-consumer sound", "error retention DEAD", "error retention POISON",
+		"note sync-interval sync_interval",
 		"warning ack-wait SHOP/orders", "warning deny-delete DEAD", "warning inactive-threshold SHOP/orders", "warning limits SHOP",
-		"warning memory-storage SHOP", "warning message-size DEAD", "warning persist-mode POISON", "warning sync-interval sync_interval",
+		"warning memory-storage SHOP", "warning message-size DEAD", "warning persist-mode POISON",
 	})
 }
 

@@ -150,7 +150,7 @@ func examineCopies(streams []*jetstream.StreamInfo) (findings []driver.Finding) 
 	for _, info := range streams {
 		if info.Cluster == nil || info.Cluster.Name == "" {
 			r := report{subject: "sync_interval"}
-			r.add(true, "sync-interval", driver.SeverityWarning,
+			r.add(true, "sync-interval", driver.SeverityNote,
 				"the server keeps the only copy, and by default syncs it every 2 minutes, so a power cut can lose confirmed messages; clients cannot see the setting",
 				"set jetstream { sync_interval: always } in the server's configuration, or run a cluster")
 			return r.findings

@@ -35,15 +35,6 @@ func (r *rabbit) Examine(ctx context.Context) ([]driver.Finding, error) {
 	})
 }
 
-// Checks names the kinds of finding. docs/topology.md explains them.
-func Checks() []string {
-	return []string{
-		"no-dead-letter-exchange", "missing-dead-letter-exchange", "unbound-dead-letter-exchange", "at-most-once", "dropping-cycle", "endless-cycle",
-		"parking-delivery-limit", "parking-ttl", "parking-length-limit", "parking-consumer", "vanishing-queue", "pause-expires",
-		"argument-overrides-policy", "shadowed-policy", "inapplicable-policy",
-	}
-}
-
 // ExamineDefinitions finds the holes in the failure paths of a definitions file, as
 // RabbitMQ exports it, with no broker. virtualHost picks one of the file's, or names
 // that of an export which does not say; if it is empty, all are examined.

@@ -81,9 +81,11 @@ func TestHolesAreFoundAndTheirFixesWork(t *testing.T) {
 		triage.SortFindings(exported)
 		rig.Equal(t, "findings in the export", exported, findings)
 
+		manual, err := os.ReadFile("../../docs/topology.md")
+		rig.Must(t, err)
 		pasted := map[string]bool{}
 		for _, f := range findings {
-			rig.Equal(t, f.Check+" is listed", slices.Contains(rabbitmq.Checks(), f.Check), true)
+			rig.Equal(t, f.Check+" is documented", bytes.Contains(manual, []byte("`"+f.Check+"`")), true)
 			if strings.Contains(f.Fix, "rabbitmqctl") && !pasted[f.Fix] {
 				host.Paste(t, f.Fix)
 				pasted[f.Fix] = true

@@ -12,6 +12,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/brokers/rabbitmq/internal/vhost"
 )
@@ -19,7 +20,7 @@ import (
 // PlanDefinitions returns the topology of some subscriptions with no broker, fitted to
 // those in a definitions file, or to an empty virtual host if existing is nil.
 // virtualHost is as for [ExamineDefinitions].
-func PlanDefinitions(existing io.Reader, virtualHost string, subs ...driver.Subscription) (driver.Plan, error) {
+func PlanDefinitions(existing io.Reader, virtualHost string, subs ...brokers.Subscription) (driver.Plan, error) {
 	if existing == nil {
 		existing = strings.NewReader(`{"queues":[]}`)
 	}

@@ -120,7 +120,7 @@ func judge(settings map[string]string) (findings []driver.Finding) {
 		report("persistence", driver.SeverityError, "appendonly",
 			"appendonly is off, so a crash of Redis loses every message and letter since its last snapshot", set("appendonly yes appendfsync always"))
 	case fsync == "":
-		report(checkUnseen, driver.SeverityWarning, "appendfsync", "the user may not read the settings that decide whether Redis keeps a confirmed message",
+		report(checkUnseen, driver.SeverityNote, "appendfsync", "the user may not read the settings that decide whether Redis keeps a confirmed message",
 			"Check for appendonly yes, appendfsync always and maxmemory-policy noeviction where the server is managed.")
 	case fsync != "always":
 		report("fsync", driver.SeverityWarning, "appendfsync",
@@ -141,7 +141,7 @@ func judge(settings map[string]string) (findings []driver.Finding) {
 	}
 
 	if replicas := settings["connected_slaves"]; replicas != "" && replicas != "0" {
-		report("replication", driver.SeverityWarning, "replicas", "Redis replicates after it has answered, so a failover can lose the latest confirmed messages and letters",
+		report("replication", driver.SeverityNote, "replicas", "Redis replicates after it has answered, so a failover can lose the latest confirmed messages and letters",
 			"Restart a failed primary from its append-only file instead of promoting a replica.")
 	}
 	return findings

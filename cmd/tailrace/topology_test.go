@@ -15,6 +15,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/deadletter"
+	"github.com/tailrace-go/tailrace/internal/natstest"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
 	"github.com/tailrace-go/tailrace/middleware"
@@ -23,6 +24,14 @@ import (
 
 func TestDoctorAndTopologyWithoutRabbitMQ(t *testing.T) {
 	runScript(t, "topology_offline", "SQLITE=sqlite:"+filepath.Join(t.TempDir(), "tailrace.db"))
+}
+
+func TestDoctorPassesASingleNATSServerWithANote(t *testing.T) {
+	url := natstest.URL(t)
+	succeed(t, url, "topology", "orders", "--apply")
+	if output := succeed(t, url, "doctor"); !strings.Contains(output, "note: sync-interval") {
+		t.Errorf("doctor printed:\n%s", output)
+	}
 }
 
 type hostCommands = map[string]func(*testscript.TestScript, bool, []string)

@@ -11,6 +11,9 @@ import (
 	"github.com/tailrace-go/tailrace/triage"
 )
 
+// completionPatience is how long a shell waits for the broker.
+const completionPatience = 3 * time.Second
+
 func completeWith(command *cobra.Command, flag string, choices ...string) {
 	_ = command.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp)) // The flag exists.
 }
@@ -18,8 +21,7 @@ func completeWith(command *cobra.Command, flag string, choices ...string) {
 // completeFirst offers names from the broker for a command's first argument.
 func (a *app) completeFirst(namesOf func(triage.ParkingQueue) []string) cobra.CompletionFunc {
 	return func(command *cobra.Command, args []string, prefix string) (names []string, _ cobra.ShellCompDirective) {
-		const patience = 3 * time.Second
-		ctx, cancel := context.WithTimeout(command.Context(), patience)
+		ctx, cancel := context.WithTimeout(command.Context(), completionPatience)
 		defer cancel()
 		if len(args) > 0 || a.connect(ctx) != nil {
 			return nil, cobra.ShellCompDirectiveNoFileComp

@@ -58,8 +58,9 @@ func (a *app) doctorCommand() *cobra.Command {
 		Short: "Find the settings that lose or loop messages",
 		Long: `Find the settings that lose or loop messages, and print a fix for each.
 
-It changes nothing, and exits 1 if it finds anything. On RabbitMQ it reads the
-URL's virtual host through the management API, or else an exported definitions file.`,
+It changes nothing, and exits 1 if it finds an error or a warning. A note is a risk
+that it cannot check, or that no setting removes. On RabbitMQ it reads the URL's
+virtual host through the management API, or else an exported definitions file.`,
 		Example: `  tailrace doctor
   tailrace doctor --definitions definitions.json --ignore at-most-once
   rabbitmqctl export_definitions - | tailrace doctor --definitions - --json`,
@@ -73,6 +74,9 @@ URL's virtual host through the management API, or else an exported definitions f
 			if err != nil {
 				return err
 			}
+			if definitions.path == "" {
+				a.announce()
+			}
 			found := len(findings)
 			findings = slices.DeleteFunc(findings, func(f triage.Finding) bool {
 				return slices.Contains(ignored, f.Check) || slices.Contains(ignored, f.Check+":"+f.Subject)
@@ -82,8 +86,24 @@ URL's virtual host through the management API, or else an exported definitions f
 	}
 	definitions.addTo(command)
 	command.Flags().StringSliceVar(&ignored, "ignore", nil, "leave out a `CHECK`, or CHECK:SUBJECT for one queue")
-	completeWith(command, "ignore", rabbitmq.Checks()...)
+	_ = command.RegisterFlagCompletionFunc("ignore", a.completeCheck(&definitions)) // The flag exists.
 	return command
+}
+
+// completeCheck offers the checks that find something.
+func (a *app) completeCheck(definitions *definitionsFlags) cobra.CompletionFunc {
+	return func(command *cobra.Command, _ []string, _ string) (checks []string, _ cobra.ShellCompDirective) {
+		ctx, cancel := context.WithTimeout(command.Context(), completionPatience)
+		defer cancel()
+		if definitions.path != "-" {
+			findings, _ := a.examine(ctx, *definitions) // Nothing is offered then.
+			for _, f := range findings {
+				checks = append(checks, f.Check)
+			}
+		}
+		slices.Sort(checks)
+		return slices.Compact(checks), cobra.ShellCompDirectiveNoFileComp
+	}
 }
 
 func (a *app) examine(ctx context.Context, definitions definitionsFlags) (findings []triage.Finding, err error) {
@@ -98,10 +118,7 @@ func (a *app) examine(ctx context.Context, definitions definitionsFlags) (findin
 	if err := a.connect(ctx); err != nil {
 		return nil, err
 	}
-	if findings, err = triage.Examine(ctx, a.broker); err == nil {
-		a.announce()
-	}
-	return findings, err
+	return triage.Examine(ctx, a.broker)
 }
 
 func (a *app) diagnose(findings []triage.Finding, ignored int) error {
@@ -116,7 +133,7 @@ func (a *app) diagnose(findings []triage.Finding, ignored int) error {
 	if ignored > 0 {
 		summary += fmt.Sprintf("; %d ignored", ignored)
 	}
-	if len(findings) > 0 {
+	if len(findings) > countWith(driver.SeverityNote, findings) {
 		return fmt.Errorf("found %s", summary)
 	}
 	fmt.Fprintln(a.status, "found", summary)
@@ -136,9 +153,9 @@ func printFindings(out io.Writer, findings []triage.Finding) {
 	}
 }
 
-func countErrors(findings []triage.Finding) (n int) {
+func countWith(severity driver.Severity, findings []triage.Finding) (n int) {
 	for _, f := range findings {
-		if f.Severity == driver.SeverityError {
+		if f.Severity == severity {
 			n++
 		}
 	}
@@ -146,9 +163,13 @@ func countErrors(findings []triage.Finding) (n int) {
 }
 
 func summarizeFindings(findings []triage.Finding) string {
-	if len(findings) == 0 {
-		return "nothing"
+	errors, notes := countWith(driver.SeverityError, findings), countWith(driver.SeverityNote, findings)
+	summary := "nothing"
+	if len(findings) > notes {
+		summary = countOf(errors, "error") + " and " + countOf(len(findings)-errors-notes, "warning")
 	}
-	errors := countErrors(findings)
-	return countOf(errors, "error") + " and " + countOf(len(findings)-errors, "warning")
+	if notes > 0 {
+		summary += "; " + countOf(notes, "note")
+	}
+	return summary
 }

@@ -189,7 +189,7 @@ func (a *app) reviewTopology(plan triage.Topology) error {
 	}
 	triage.SortFindings(plan.Findings)
 	printFindings(a.status, plan.Findings)
-	if countErrors(plan.Findings) > 0 {
+	if countWith(driver.SeverityError, plan.Findings) > 0 {
 		return fmt.Errorf("with what is already there, this topology has %s", summarizeFindings(plan.Findings))
 	}
 	return nil

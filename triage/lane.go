@@ -11,14 +11,11 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
-	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
 const (
 	defaultBacklog = 10_000
-	// blindBacklog is for a queue that may have a length limit which cannot be seen.
-	blindBacklog = 100
 	// blindRate is for a target whose backlog cannot be seen.
 	blindRate = 500
 	// A backlog is polled quickly at first, since a fast consumer empties it within milliseconds.
@@ -34,8 +31,6 @@ type lane struct {
 	// limiter is the replay's, or else stands in for a backlog that cannot be seen, or is nil.
 	limiter *rate.Limiter
 	parksIn string
-	// overflowed is set if some letters prove that the target has a length limit.
-	overflowed bool
 	// journals are the Tailrace subscriptions that the target reaches, whose routes give receipts.
 	journals []string
 
@@ -72,7 +67,7 @@ func (r *replay) openLanes(ctx context.Context) error {
 			}
 			byTarget[l.target], r.lanes = l, append(r.lanes, l)
 		}
-		b.lane, l.batches, l.overflowed = l, append(l.batches, b), l.overflowed || b.Reason == deadletter.MaxLen
+		b.lane, l.batches = l, append(l.batches, b)
 	}
 	return nil
 }
@@ -108,18 +103,15 @@ func (r *replay) look(ctx context.Context, l *lane) (driver.Queue, error) {
 
 // ceiling is the backlog that a replay stays below. Under a length limit it leaves room for producers.
 func (r *replay) ceiling(l *lane, queue *driver.Queue) int {
-	switch chosen := r.options.MaxBacklog; {
-	case queue.Limit > 0:
-		return min(cmp.Or(chosen, defaultBacklog), queue.Limit-queue.Limit/5)
-	case chosen > 0:
-		return chosen
-	case !queue.LimitUnknown:
-		return defaultBacklog
-	case l.overflowed:
-		return max(1, min(defaultBacklog, l.deepest-l.deepest/5))
-	default:
-		return blindBacklog
+	ceiling := cmp.Or(r.options.MaxBacklog, defaultBacklog)
+	if queue.Limit > 0 {
+		ceiling = min(ceiling, queue.Limit-queue.Limit/5)
 	}
+	// A full queue drops its oldest message without a word, so no higher depth can be tried safely.
+	if queue.LimitUnknown && r.options.MaxBacklog == 0 {
+		ceiling = min(ceiling, max(1, l.deepest-l.deepest/5))
+	}
+	return ceiling
 }
 
 // awaitRoom returns how many letters a target may be sent now. That is 0 if the deadline

@@ -208,7 +208,7 @@ func TestReplayStaysBelowTheTargetsLimit(t *testing.T) {
 	}{
 		"none":                       {0, false, deadletter.Exhausted, 300},
 		"known":                      {10, false, deadletter.MaxLen, 8},
-		"unknown":                    {0, true, deadletter.Exhausted, 100},
+		"unknown":                    {0, true, deadletter.Exhausted, 1},
 		"unknown, but it overflowed": {0, true, deadletter.MaxLen, 1},
 	} {
 		t.Run(name, func(t *testing.T) {

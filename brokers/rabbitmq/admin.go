@@ -51,27 +51,50 @@ func (a *admin) close() {
 	}
 }
 
+// state returns a queue's counts. RabbitMQ gives a quorum queue 250 ms to answer, and then reports
+// no message and no consumer. So it asks again after such a report, unless the link is that slow.
+func (a *admin) state(queue string) (state amqp.Queue, err error) {
+	const answerTime, slowLinkProofs, patience = 240 * time.Millisecond, 3, 30 * time.Second
+	timed := func(request func(*amqp.Channel) error) (took time.Duration) {
+		err = a.call(func(ch *amqp.Channel) error {
+			defer func(began time.Time) { took = time.Since(began) }(time.Now())
+			return request(ch)
+		})
+		return took
+	}
+	for proofs, deadline := 0, time.Now().Add(patience); time.Now().Before(deadline); {
+		took := timed(func(ch *amqp.Channel) (err error) {
+			state, err = ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+			return err
+		})
+		if err != nil || state.Messages+state.Consumers > 0 || took < answerTime {
+			return state, err
+		}
+		if roundTrip := timed(func(ch *amqp.Channel) error { return ch.Qos(0, 0, false) }); roundTrip > took/2 {
+			proofs++
+		} else {
+			proofs = 0
+		}
+		if err != nil || proofs == slowLinkProofs {
+			return state, err
+		}
+	}
+	return state, fmt.Errorf("queue %q has been too busy to count its messages for %v", queue, patience)
+}
+
 // depth counts a queue's ready messages.
 func (a *admin) depth(queue string) (depth int, exists bool, err error) {
-	err = a.call(func(ch *amqp.Channel) error {
-		state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
-		depth = state.Messages
-		return err
-	})
+	state, err := a.state(queue)
 	// A queue whose node is down gets the same code, and must not pass for an empty pause switch.
 	if hasCode(err, amqp.NotFound) && strings.Contains(err.Error(), "no queue") {
 		return 0, false, nil
 	}
-	return depth, err == nil, err
+	return state.Messages, err == nil, err
 }
 
-func (a *admin) consumers(queue string) (count int, err error) {
-	err = a.call(func(ch *amqp.Channel) error {
-		state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
-		count = state.Consumers
-		return err
-	})
-	return count, err
+func (a *admin) consumers(queue string) (int, error) {
+	state, err := a.state(queue)
+	return state.Consumers, err
 }
 
 func (a *admin) requireDepth(queue string) (int, error) {
@@ -137,10 +160,19 @@ var errNoVerdict = errors.New("RabbitMQ is not accepting publishes, as under a m
 // checkWrite learns whether this user may publish to an exchange, by publishing
 // in a transaction that it rolls back.
 func (r *rabbit) checkWrite(ctx context.Context, exchange string) error {
-	const patience = 3 * time.Second
-	probeCtx, cancel := context.WithTimeout(ctx, patience)
+	const whileBlocked, whileSlow = 3 * time.Second, 20 * time.Second
+	conn, err := r.publishing.get(ctx)
+	if err != nil {
+		return err
+	}
+	probeCtx, cancel := context.WithTimeout(ctx, whileSlow)
 	defer cancel()
-	_, err := administer(probeCtx, r.publishing, func(a *admin) (struct{}, error) {
+	defer time.AfterFunc(whileBlocked, func() {
+		if conn.blocked.Load() {
+			cancel()
+		}
+	}).Stop()
+	_, err = administer(probeCtx, r.publishing, func(a *admin) (struct{}, error) {
 		return struct{}{}, a.call(func(ch *amqp.Channel) error {
 			closed := ch.NotifyClose(make(chan *amqp.Error, 1))
 			err := errors.Join(ch.Tx(), ch.PublishWithContext(probeCtx, exchange, "", false, false, amqp.Publishing{}), ch.TxRollback())

@@ -258,7 +258,13 @@ func TestOldAndNewReplicasShareAQueueAndRollBack(t *testing.T) {
 
 		// The old replica holds one message at a time, so the new one gets all the rest.
 		held := rig.Receive(t, "the old replica's share", fromOld)
-		replica.AwaitRetried(len(ids) - 1)
+		replica.Await("a retry of each", func(r rig.Record) bool { // On a slow machine, some are retried twice by then.
+			retried := map[string]bool{held.UUID: true}
+			for _, letter := range r.Retried {
+				retried[letter.MessageID] = true
+			}
+			return len(retried) == len(ids)
+		})
 		replica.Stop()
 
 		handled, retries := []string{held.UUID}, 0

@@ -36,6 +36,8 @@ type dialer struct {
 type connection struct {
 	*amqp.Connection
 	socket *socket
+	// blocked is set while the broker says that an alarm keeps it from reading.
+	blocked atomic.Bool
 }
 
 func (d *dialer) dial(ctx context.Context, purpose string) (*connection, error) {
@@ -67,6 +69,12 @@ func (d *dialer) dial(ctx context.Context, purpose string) (*connection, error) 
 		return nil, fmt.Errorf("cannot connect to %s: %w", d.name, cmp.Or(context.Cause(ctx), d.explain(err)))
 	}
 	d.frameSize.Store(int64(conn.Config.FrameSize))
+	alarms := conn.NotifyBlocked(make(chan amqp.Blocking, 1))
+	go func() {
+		for alarm := range alarms {
+			conn.blocked.Store(alarm.Active)
+		}
+	}()
 	return conn, nil
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -48,22 +47,39 @@ type scan struct {
 	holds   []*hold
 	perHold int
 	pages   int
-	// kept is the depth that the queue will have once everything is back.
-	kept   int
-	locked bool
+	locked  bool
 	// unseen is set if someone else held letters at the start.
 	unseen error
+	// others counts the consumers that the queue had then.
+	others int
 }
 
 // hold is a channel with some of a scan's letters. To acknowledge one, RabbitMQ walks
 // past every earlier letter that its channel still has, so one channel would take quadratic time.
+//
+// The channel is transactional. Otherwise each acknowledgement is a command of its own to a quorum
+// queue, and a channel that is 32 commands ahead buffers the rest, and drops them when it closes.
+// A commit sends a page's as one, and taking the next page waits for the queue to catch up.
 type hold struct {
 	channel *amqp.Channel
-	acker   *acker
+	// acker does not run by itself: visitPage flushes it.
+	acker *acker
 	// closed says why the broker closed the channel, as at its consumer timeout.
 	closed <-chan *amqp.Error
-	// taken belongs to take, and acked to visitPage.
-	taken, acked int
+	// taken belongs to take, and the others to visitPages.
+	taken, acked, committed int
+}
+
+// commit must not run beside take, as a channel makes one call at a time.
+func (h *hold) commit() error {
+	if h.committed == h.acked {
+		return nil
+	}
+	if err := h.channel.TxCommit(); err != nil {
+		return fmt.Errorf("letters that were just removed may come back: %w", err)
+	}
+	h.committed = h.acked
+	return nil
 }
 
 // heldPage is deliveries with their hold.
@@ -99,7 +115,6 @@ func (r *rabbit) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 	finish := sync.OnceValue(s.finish)
 	defer finish() //nolint:errcheck // It has already run, unless the visitor panics.
 	remaining, err := s.prepare(ctx)
-	s.kept = remaining
 	if err == nil {
 		remaining, err = s.visitPages(ctx, grace, remaining, mode, visit)
 	}
@@ -131,10 +146,10 @@ func (s *scan) visitPages(ctx, grace context.Context, remaining int, mode driver
 		}
 		visitErr := s.visitPage(grace, page, mode, visit)
 		ahead.Wait()
-		err = cmp.Or(takeErr, visitErr, ctx.Err())
+		err = cmp.Or(takeErr, page.commit(), visitErr, ctx.Err())
 	}
 	if len(next.deliveries) > 0 { // Nobody wants it, but taking it has worn it as much.
-		err = cmp.Or(s.visitPage(grace, next, driver.Browse, func([]deadletter.Envelope) ([]int, error) { return nil, nil }), err)
+		err = cmp.Or(s.visitPage(grace, next, driver.Browse, func([]deadletter.Envelope) ([]int, error) { return nil, nil }), next.commit(), err)
 	}
 	return remaining, err
 }
@@ -178,10 +193,9 @@ func (s *scan) currentHold() (*hold, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := &hold{channel: channel, acker: newAcker(channel), closed: channel.NotifyClose(make(chan *amqp.Error, 1))}
-	h.acker.setWindow(4 * maxPage)
+	h := &hold{channel: channel, acker: &acker{channel: channel}, closed: channel.NotifyClose(make(chan *amqp.Error, 1))}
 	s.holds = append(s.holds, h)
-	return h, nil
+	return h, channel.Tx()
 }
 
 // take receives up to n messages, and no more: each one costs a delivery.
@@ -237,7 +251,7 @@ func (s *scan) receive(channel *amqp.Channel, deliveries <-chan amqp.Delivery, n
 			switch quiet := time.Since(since); {
 			case err != nil:
 				return page, err
-			case state.Messages == 0 && quiet > 5*quietPeriod:
+			case state.Messages == 0 && state.Consumers > 0 && quiet > 5*quietPeriod: // A report without this consumer is of a busy queue.
 				return page, nil
 			case quiet > stallTime:
 				return page, fmt.Errorf("%q has messages, but RabbitMQ delivers none; it may have a single active consumer", s.queue)
@@ -262,11 +276,11 @@ func (s *scan) visitPage(ctx context.Context, held heldPage, mode driver.ScanMod
 				held.acker.Ack(page[i].DeliveryTag)
 			}
 		}
+		held.acker.flush(true)
 	}()
 	if mode == driver.Take {
 		for _, i := range remove {
 			removed[i] = true
-			s.kept--
 		}
 	}
 
@@ -303,7 +317,6 @@ func (s *scan) visitPage(ctx context.Context, held heldPage, mode driver.ScanMod
 func (s *scan) finish() (err error) {
 	s.putBack()
 	for _, h := range s.holds {
-		_ = h.channel.Close() // Closing the connection has the same effect.
 		if reason := <-h.closed; reason != nil && reason.Code == amqp.PreconditionFailed && strings.Contains(reason.Reason, "timed out") {
 			err = fmt.Errorf("%w: reading %q took longer than RabbitMQ's consumer_timeout, so it took the letters back, "+
 				"perhaps with some that were just removed; raise that, or work on fewer at a time", driver.ErrIncomplete, s.queue)
@@ -315,32 +328,14 @@ func (s *scan) finish() (err error) {
 	return err
 }
 
-// putBack returns the held letters, and waits for them. A channel that is ahead of its quorum
-// queue buffers acknowledgements, and drops them when it closes. So one that has sent any stays
-// open, and returns its letters through the same buffer: once they are back, it is empty.
+// putBack closes the holds, and waits until the queue has their letters. A classic queue has by then.
+// A quorum queue counts a cancelled consumer until all that it took is acknowledged or returned.
 func (s *scan) putBack() {
-	if len(s.holds) == 0 {
-		return
-	}
 	for _, h := range s.holds {
-		h.acker.finish()
+		_ = h.channel.Close() // If it is closed already, finish says why.
 	}
-	want := s.kept
-	if slices.ContainsFunc(s.holds, func(h *hold) bool { return h.acked > 0 && h.acked < h.taken }) {
-		want, _, _ = s.admin.depth(s.queue) // Letters that came meanwhile must not pass for returned ones.
-		for _, h := range s.holds {
-			want += h.taken - h.acked
-		}
-	}
-	for _, h := range s.holds {
-		if h.acked == 0 {
-			_ = h.channel.Close()
-		} else if h.acked < h.taken {
-			_ = h.channel.Nack(0, true, true) // If the channel is closed, finish says why.
-		}
-	}
-	for deadline := time.Now().Add(closeTimeout + time.Duration(want)*50*time.Microsecond); time.Now().Before(deadline); time.Sleep(scanPoll) {
-		if depth, exists, _ := s.admin.depth(s.queue); !exists || depth >= want {
+	for deadline := time.Now().Add(stallTime); len(s.holds) > 0 && time.Now().Before(deadline); time.Sleep(scanPoll) {
+		if consumers, _ := s.admin.consumers(s.queue); consumers <= s.others {
 			break
 		}
 	}

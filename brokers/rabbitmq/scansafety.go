@@ -58,7 +58,7 @@ func (s *scan) findOtherReaders(ctx context.Context) error {
 	// The last scan's consumer may linger for a moment, and the API's figures for two of its rounds.
 	const consumerLag, statisticsLag, poll = 2 * time.Second, 15 * time.Second, 100 * time.Millisecond
 	for started := time.Now(); ctx.Err() == nil; time.Sleep(poll) {
-		if consumers, _ := s.admin.consumers(s.queue); consumers > 0 {
+		if s.others, _ = s.admin.consumers(s.queue); s.others > 0 {
 			if time.Since(started) < consumerLag {
 				continue
 			}

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -219,11 +220,16 @@ func (c *Client) Take(queue string) (delivery amqp.Delivery) {
 }
 
 // Depth counts a queue's ready messages.
-func (c *Client) Depth(queue string) int {
+func (c *Client) Depth(queue string) (depth int) {
 	c.t.Helper()
-	state, err := c.QueueDeclarePassive(queue, true, false, false, false, nil)
-	rig.Must(c.t, err)
-	return state.Messages
+	rig.Poll(c.t, queue+" to answer", func() bool {
+		asked := time.Now()
+		state, err := c.QueueDeclarePassive(queue, true, false, false, false, nil)
+		rig.Must(c.t, err)
+		depth = state.Messages
+		return depth > 0 || time.Since(asked) < 240*time.Millisecond // After 250 ms, RabbitMQ gives up on a quorum queue and says 0.
+	})
+	return depth
 }
 
 // AwaitDepth waits until a queue has exactly so many ready messages.

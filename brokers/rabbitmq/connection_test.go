@@ -3,7 +3,12 @@ package rabbitmq_test
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"io"
+	"log"
 	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
 	"net/url"
 	"path/filepath"
 	"strings"
@@ -15,6 +20,7 @@ import (
 	"github.com/tailrace-go/tailrace/brokers/rabbitmq"
 	"github.com/tailrace-go/tailrace/internal/rabbittest"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/triage"
 )
 
 func TestBadURLsAndUnreachableBrokers(t *testing.T) {
@@ -68,9 +74,9 @@ func TestTLS(t *testing.T) {
 		secure, roots := host.File(t, "tls-url")+host.Name, x509.NewCertPool()
 		roots.AppendCertsFromPEM([]byte(host.File(t, "cert.pem")))
 		for i, config := range []rabbitmq.Config{
-			{URL: secure + "?management=off&cacertfile=" + url.QueryEscape(filepath.Join(host.Dir, "cert.pem"))},
+			{URL: secure + "?management=off&connection_timeout=90000&cacertfile=" + url.QueryEscape(filepath.Join(host.Dir, "cert.pem"))},
 			{
-				URL: secure, Management: "off", TLS: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12},
+				URL: secure + "?connection_timeout=90000", Management: "off", TLS: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12},
 				Client: amqp.Config{SASL: []amqp.Authentication{&amqp.PlainAuth{Username: "guest", Password: "guest"}}},
 			},
 		} {
@@ -83,6 +89,30 @@ func TestTLS(t *testing.T) {
 			rig.Equal(t, "letters", len(rig.Letters(t, broker, "orders.dlq")), i+1)
 			rig.Must(t, broker.Close())
 		}
+	})
+}
+
+func TestManagementOverHTTPSWithAPrivateCA(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		api, err := url.Parse(host.File(t, "management-url"))
+		rig.Must(t, err)
+		authority := filepath.Join(host.Dir, "cert.pem")
+		certificate, err := tls.LoadX509KeyPair(authority, filepath.Join(host.Dir, "key.pem"))
+		rig.Must(t, err)
+		forward := httputil.NewSingleHostReverseProxy(api)
+		forward.Transport = &http.Transport{DisableKeepAlives: true}
+		front := httptest.NewUnstartedServer(forward)
+		front.TLS = &tls.Config{Certificates: []tls.Certificate{certificate}, MinVersion: tls.VersionTLS12}
+		front.Config.ErrorLog = log.New(io.Discard, "", 0)
+		front.StartTLS()
+		defer front.Close()
+
+		for _, address := range []string{host.URL, host.File(t, "tls-url") + host.Name} {
+			_, err := triage.Examine(t.Context(), rig.Open(t, address+"?connection_timeout=90000&cacertfile="+url.QueryEscape(authority)+"&management="+front.URL))
+			rig.Must(t, err)
+		}
+		_, err = triage.Examine(t.Context(), host.With("management="+front.URL).Open(t))
+		rig.ErrorHas(t, err, "not trusted", "cacertfile=")
 	})
 }
 

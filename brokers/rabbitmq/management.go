@@ -28,8 +28,10 @@ const (
 	managementOff = "off"
 	// managementPortOffset leads from 5672 to 15672, and from 5671 to 15671.
 	managementPortOffset = 10000
-	guessTimeout         = 3 * time.Second
-	requestTimeout       = time.Minute
+	// A guessed address gets little time to accept a connection, as a firewall may drop it, and more to answer.
+	guessDialTimeout = 3 * time.Second
+	guessTimeout     = 20 * time.Second
+	requestTimeout   = time.Minute
 	// outageMemory is how long an API that could not be used is left alone.
 	outageMemory = 30 * time.Second
 )
@@ -98,8 +100,11 @@ func newManagement(d *dialer) (*management, error) {
 var errNoManagement = errors.New("RabbitMQ's management API is needed")
 
 func (m *management) unavailable(cause string) error {
-	return fmt.Errorf("%w, but %s; add management=http://user:password@host:15672 to the broker's URL, for a user with the management tag",
-		errNoManagement, cause)
+	example := "http://user:password@host:15672"
+	if m.dialer.uri.Scheme == "amqps" || m.endpoint != nil && m.endpoint.Scheme == "https" {
+		example = "https://user:password@host:15671"
+	}
+	return fmt.Errorf("%w, but %s; add management=%s to the broker's URL, for a user with the management tag", errNoManagement, cause, example)
 }
 
 // call runs requests, which end with ctx.
@@ -136,6 +141,10 @@ func (m *management) call(ctx context.Context, requests func(*rabbithole.Client)
 	defer m.mu.Unlock()
 	m.recognized, m.failedAt = false, time.Now()
 	m.failure = m.unavailable(fmt.Sprintf("%s cannot be used (%v)", m.endpoint, lost.Err))
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		m.failure = fmt.Errorf("%w, but %s is not trusted (%w); add cacertfile=FILE to the broker's URL, with its CA's certificate, "+
+			"and use a host name that its own certificate has", errNoManagement, m.endpoint, lost.Err)
+	}
 	return m.failure
 }
 
@@ -187,7 +196,11 @@ func (t apiTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 }
 
 func (m *management) transport(ctx context.Context) (apiTransport, error) {
-	base := &http.Transport{DisableKeepAlives: true, DialContext: (&net.Dialer{Timeout: defaultConnectTimeout}).DialContext}
+	dialer := &net.Dialer{Timeout: defaultConnectTimeout}
+	if m.guessed {
+		dialer.Timeout = guessDialTimeout
+	}
+	base := &http.Transport{DisableKeepAlives: true, DialContext: dialer.DialContext}
 	if custom := m.dialer.config.Client.Dial; custom != nil {
 		base.DialContext = func(_ context.Context, network, address string) (net.Conn, error) { return custom(network, address) }
 	} else if !m.guessed {

@@ -132,8 +132,8 @@ func (c *Config) setOption(name, value string, encrypted bool) error {
 		}
 		c.NoDeclare = !declare
 	case "cacertfile", "certfile", "keyfile", "server_name_indication":
-		if !encrypted {
-			return errors.New("needs amqps://")
+		if !encrypted && !strings.HasPrefix(c.Management, "https://") {
+			return errors.New("needs amqps://, or management=https://")
 		}
 	case "auth_mechanism", "heartbeat", "connection_timeout", "channel_max", "management":
 	default:

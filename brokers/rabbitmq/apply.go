@@ -86,7 +86,7 @@ func (r *rabbit) create(ctx context.Context, sub driver.Subscription, wanted vho
 	for _, e := range wanted.Exchanges {
 		if run(func(a *admin) error {
 			return a.call(func(ch *amqp.Channel) error {
-				return ch.ExchangeDeclare(e.Name, e.Type, true, false, e.Internal, false, nil)
+				return ch.ExchangeDeclare(e.Name, e.Type, true, false, false, false, amqp.Table(e.Arguments))
 			})
 		}) {
 			done.Exchanges = append(done.Exchanges, e)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -187,4 +188,66 @@ func TestPrecedenceIsTheBrokers(t *testing.T) {
 		}
 		rig.Equal(t, "which queue refuses", said, refuses)
 	})
+}
+
+// rabbitmqctl exports no internal exchange, and version 3 writes an operator policy's keys as pairs.
+func TestRabbitmqctlsExportIsWholeAndReadsAsTheBrokerDoes(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		broker, path := host.Open(t), filepath.Join(t.TempDir(), "all.json")
+		rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders"}))
+		_, err := triage.ApplyTopology(t.Context(), broker, triage.Operator{}, brokers.Subscription{Topic: "mail"})
+		rig.Must(t, err)
+		host.SetPolicy(t, "operator-policies", "cap", `^mail\.dlq$`, map[string]any{"max-length": 10})
+		host.Paste(t, "rabbitmqctl export_definitions - >'"+path+"'")
+		file, err := os.ReadFile(path)
+		rig.Must(t, err)
+
+		exported, err := rabbitmq.ExamineDefinitions(bytes.NewReader(file), host.Name)
+		rig.Must(t, err)
+		rig.Equal(t, "findings", headlines(exported), []string{"parking-length-limit mail.dlq"})
+		rig.Equal(t, "findings in the export", exported, examine(t, broker))
+
+		// An import fails at a binding whose exchange is missing.
+		var backup struct {
+			Exchanges []struct {
+				Name  string `json:"name"`
+				Vhost string `json:"vhost"`
+			} `json:"exchanges"`
+		}
+		rig.Must(t, json.Unmarshal(file, &backup))
+		var saved []string
+		for _, exchange := range backup.Exchanges {
+			if exchange.Vhost == host.Name {
+				saved = append(saved, exchange.Name)
+			}
+		}
+		rig.Equal(t, "exchanges in the export", slices.Sorted(slices.Values(saved)), host.Names(t, "exchanges"))
+	})
+}
+
+func TestAStartUpWarningsFixWorksAndShadowsNothing(t *testing.T) {
+	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
+		owner, broker := host.Dial(t), host.Open(t)
+		owner.Queue("-orders", amqp.Table{"x-message-ttl": 3_600_000})
+		sub, err := brokers.Subscription{Topic: "-orders"}.Resolve(broker.Driver())
+		rig.Must(t, err)
+		warnings, err := broker.Driver().Declare(t.Context(), sub)
+		rig.Must(t, err)
+		_, command, _ := strings.Cut(strings.Join(warnings, "\n"), "it is ")
+		host.Paste(t, command)
+		rig.Equal(t, "findings", headlines(examine(t, broker)), []string{"at-most-once -orders"})
+
+		host.SetPolicy(t, "policies", "house-rule", "^-orders$", map[string]any{"max-length": 9})
+		if queue := host.API(t, http.MethodGet, "queues/"+host.Name+"?disable_stats=true", nil); !bytes.Contains(queue, []byte(`"policy":"house-rule"`)) {
+			t.Errorf("the other policy is not in force: %s", queue)
+		}
+	})
+}
+
+func TestTopologyLeavesAloneAPolicyThatHasItsName(t *testing.T) {
+	plan, err := rabbitmq.PlanDefinitions(strings.NewReader(`{"policies": [{"name": "tailrace-orders", "pattern": "^old$", "definition": {"max-length": 9}}]}`),
+		"", brokers.Subscription{Topic: "orders"})
+	rig.Must(t, err)
+	policies := slices.DeleteFunc(plan.Changes, func(change string) bool { return !strings.HasPrefix(change, "policy ") })
+	rig.Equal(t, "policies", policies, []string{"policy tailrace-orders-2"})
 }

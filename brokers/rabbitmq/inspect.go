@@ -12,7 +12,6 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/brokers/rabbitmq/internal/vhost"
-	"github.com/tailrace-go/tailrace/internal/safetext"
 )
 
 // settings are what a queue was declared with. Policies, which AMQP does not show, may override them.
@@ -162,10 +161,12 @@ func (s settings) parkingWarnings(queue string) []string {
 	return warnings
 }
 
-func (s settings) workWarnings(sub driver.Subscription, majorVersion int) []string {
-	fix := fmt.Sprintf("rabbitmqctl set_policy --apply-to queues %s %s %s",
-		safetext.ShellWord(sub.Queue), safetext.ShellWord("^"+regexp.QuoteMeta(sub.Queue)+"$"),
-		safetext.ShellWord(fmt.Sprintf(`{"dead-letter-exchange":%q}`, deadLetterExchange(sub))))
+func (s settings) workWarnings(sub driver.Subscription, virtualHost string, majorVersion int) []string {
+	// AMQP shows no policies, so this one has a name of its own, and gives way to any other.
+	fix := "`tailrace doctor` prints the fix; where no policy applies, it is " + vhost.SetPolicyCommand(virtualHost, &vhost.Policy{
+		Name: vhost.PolicyName(deadLetterExchange(sub)), Pattern: vhost.Only(sub.Queue), ApplyTo: "queues", Priority: -1,
+		Definition: vhost.Table{vhost.DeadLetterExchange: deadLetterExchange(sub)},
+	})
 	if !s.known {
 		return []string{fmt.Sprintf("this user cannot read the settings of queue %q; if it has a TTL, a length limit or a delivery "+
 			"limit (20 by default on RabbitMQ 4's quorum queues) and no dead-letter exchange, it discards messages: %s", sub.Queue, fix)}

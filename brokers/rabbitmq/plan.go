@@ -65,8 +65,9 @@ func (p *planner) notef(format string, args ...any) {
 	p.notes = append(p.notes, fmt.Sprintf(format, args...))
 }
 
-func (p *planner) exchange(name, kind string, internal bool) *vhost.Exchange {
-	exchange := vhost.Exchange{Name: name, Type: kind, Durable: true, Internal: internal, Arguments: vhost.Table{}}
+func (p *planner) exchange(name, kind string, args amqp.Table) *vhost.Exchange {
+	exchange := vhost.Exchange{Name: name, Type: kind, Durable: true, Arguments: vhost.Table{}}
+	maps.Copy(exchange.Arguments, args)
 	if existing := p.host.Exchange(name); existing != nil {
 		exchange = *existing
 	}
@@ -100,12 +101,12 @@ func (p *planner) bind(exchange, queue, key string) {
 
 func (p *planner) add(sub driver.Subscription) error {
 	r := p.rabbit
-	p.exchange(hub(sub.Queue), amqp.ExchangeDirect, false)
+	p.exchange(hub(sub.Queue), amqp.ExchangeDirect, nil)
 	writable := []string{hub(sub.Queue)}
 	for _, name := range parkingQueuesOf(sub) {
 		p.queue(sub, name, r.plainQueueArgs())
 		if entrance := ownEntrance(name); !slices.Contains(entrancesOf(name), hub(sub.Queue)) { // Its name does not lead to the hub.
-			p.exchange(entrance, amqp.ExchangeDirect, false)
+			p.exchange(entrance, amqp.ExchangeDirect, nil)
 			p.bind(entrance, name, name)
 			writable = append(writable, entrance)
 		}
@@ -139,26 +140,29 @@ func (p *planner) addWorkQueue(sub driver.Subscription) error {
 		delete(keys, vhost.Overflow)
 		delete(keys, vhost.DeadLetterStrategy)
 	}
+	isOwn := func(e *vhost.Exchange) bool { return e.Arguments[vhost.AlternateExchange] == hub(sub.Queue) }
+	name := p.host.FreePolicyName(sub.Queue)
 	switch other, exchange := current.Policy, p.host.Exchange(deadLetterExchange(sub)); {
-	case other != nil && other.Name == vhost.PolicyName(sub.Queue):
+	case other != nil && (other.Name == name || other.Name == vhost.PolicyName(sub.Queue)):
+		name = other.Name
 		p.keepPolicy(sub, *other, keys)
 	case current.Has(vhost.DeadLetterExchange) && q.Arguments[argDeadLetterExchange] != nil:
 		p.notef("queue %q has its dead-letter exchange as an argument, which no policy can change", sub.Queue)
 	case existing != nil && other != nil:
 		p.notef("policy %q applies to queue %q, and stays in force; a new one would shadow it", other.Name, sub.Queue)
-	case existing != nil && exchange != nil && !exchange.Internal:
+	case existing != nil && exchange != nil && !isOwn(exchange):
 		p.notef("exchange %q is not Tailrace's, so queue %q gets no policy that leads to it", exchange.Name, sub.Queue)
 	case other != nil:
 		p.yieldTo(other, sub, keys, fixed)
 	default:
 		p.wanted.Policies = append(p.wanted.Policies, vhost.Policy{
-			Name: vhost.PolicyName(sub.Queue), Vhost: p.host.Name, Pattern: vhost.Only(sub.Queue), ApplyTo: "queues", Priority: 1, Definition: keys,
+			Name: name, Vhost: p.host.Name, Pattern: vhost.Only(sub.Queue), ApplyTo: "queues", Priority: 1, Definition: keys,
 		})
 	}
-	if existing != nil && sub.Limits != (driver.Limits{}) && !slices.ContainsFunc(p.wanted.Policies, func(has vhost.Policy) bool { return has.Name == vhost.PolicyName(sub.Queue) }) {
+	if existing != nil && sub.Limits != (driver.Limits{}) && !slices.ContainsFunc(p.wanted.Policies, func(has vhost.Policy) bool { return has.Name == name }) {
 		p.notef("the limits are not applied to queue %q; set them by policy", sub.Queue)
 	}
-	if exchange := p.exchange(deadLetterExchange(sub), amqp.ExchangeFanout, true); exchange.Internal || existing == nil {
+	if exchange := p.exchange(deadLetterExchange(sub), amqp.ExchangeFanout, deadLetterExchangeArgs(sub)); isOwn(exchange) || existing == nil {
 		p.bind(exchange.Name, sub.DeadLetterQueue, sub.DeadLetterQueue)
 	}
 	p.queue(sub, sub.Queue, fixed)
@@ -219,7 +223,7 @@ func (p *planner) joinTopic(sub driver.Subscription) error {
 		p.notef("queue %q exists, and keeps its bindings", sub.Queue)
 		return nil
 	}
-	switch kind := p.exchange(sub.Topic, amqp.ExchangeFanout, false).Type; {
+	switch kind := p.exchange(sub.Topic, amqp.ExchangeFanout, nil).Type; {
 	case isBound:
 		for _, b := range p.host.BindingsTo(sub.Queue) {
 			if b.Source == sub.Topic {

@@ -36,6 +36,12 @@ func hub(queue string) string { return queue + hubSuffix }
 
 func deadLetterExchange(sub driver.Subscription) string { return sub.Queue + ".dlx" }
 
+// deadLetterExchangeArgs mark the exchange as Tailrace's, in a way that AMQP compares. Making it internal
+// would too, but rabbitmqctl exports such an exchange's bindings without it, and then cannot import that file.
+func deadLetterExchangeArgs(sub driver.Subscription) amqp.Table {
+	return amqp.Table{vhost.AlternateExchange: hub(sub.Queue)}
+}
+
 // quorumArgs puts the delivery limit out of reach: every restart, and every look, counts against it.
 func quorumArgs() amqp.Table {
 	return amqp.Table{argQueueType: "quorum", argDeliveryLimit: int64(math.MaxInt32)}
@@ -173,10 +179,10 @@ func (r *rabbit) declareTopology(a *admin, sub driver.Subscription) (warnings []
 			return nil, err
 		}
 	}
-	return slices.Concat(warnings, work.workWarnings(sub, a.conn.majorVersion()), parking.parkingWarnings(sub.DeadLetterQueue)), nil
+	return slices.Concat(warnings, work.workWarnings(sub, r.uri.Vhost, a.conn.majorVersion()), parking.parkingWarnings(sub.DeadLetterQueue)), nil
 }
 
-// ensureDeadLetterExchange reports whether the exchange is Tailrace's, which it marks by making it internal.
+// ensureDeadLetterExchange reports whether the exchange is Tailrace's, by its arguments.
 func ensureDeadLetterExchange(a *admin, sub driver.Subscription) (own bool, err error) {
 	name := deadLetterExchange(sub)
 	existed, err := a.hasExchange(name)
@@ -184,7 +190,7 @@ func ensureDeadLetterExchange(a *admin, sub driver.Subscription) (own bool, err 
 		return false, err
 	}
 	err = a.call(func(ch *amqp.Channel) error {
-		return ch.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, true, false, nil)
+		return ch.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, false, false, deadLetterExchangeArgs(sub))
 	})
 	if existed && (hasCode(err, amqp.PreconditionFailed) || hasCode(err, amqp.AccessRefused)) {
 		return false, nil

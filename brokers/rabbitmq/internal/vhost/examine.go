@@ -18,9 +18,10 @@ const (
 // Examine finds the holes in the host's failure paths.
 func (h *Host) Examine() []driver.Finding {
 	patients := make(map[string]*patient, len(h.Queues))
+	narrowings := map[*Policy]string{}
 	for i := range h.Queues {
 		q := &h.Queues[i]
-		p := &patient{host: h, Queue: q, role: h.Role(q), settings: h.settings[q.Name], route: h.deaths[q.Name]}
+		p := &patient{host: h, narrowings: narrowings, Queue: q, role: h.Role(q), settings: h.settings[q.Name], route: h.deaths[q.Name]}
 		patients[q.Name] = p
 		p.examine()
 	}
@@ -42,6 +43,8 @@ type patient struct {
 
 	findings []driver.Finding
 	remedy   remedy
+	// narrowings has the fix for each operator policy, which its queues share.
+	narrowings map[*Policy]string
 }
 
 // report adds a finding. One without advice is fixed by the queue's remedy.
@@ -122,9 +125,9 @@ func (p *patient) checkRoute() {
 	case len(route.Queues) == 0 && !route.Opaque:
 		p.report("unbound-dead-letter-exchange", fault, p.completeRoute(),
 			"%s leads to no queue, so its dead letters are %s", describeExchange(route.Exchange), fate)
-	case route.AnyKey && exchange.Type == "direct" && p.role == Work && p.host.alternates[route.Exchange] == "":
+	case route.Leaks && p.role == Work:
 		p.report("unbound-dead-letter-exchange", warning, p.completeRoute(),
-			"its messages can have any routing key, but %s takes only some, so other dead letters are %s", describeExchange(route.Exchange), fate)
+			"its bindings let in routing keys that %s does not pass on, so those dead letters are %s", describeExchange(route.Exchange), fate)
 	}
 	if route.Set {
 		p.checkStrategy()
@@ -197,7 +200,7 @@ func (p *patient) checkParking() {
 		}
 	}
 	if isBeingRead := p.host.queues[p.Name+ScanSuffix] != nil; p.Consumers > 0 && !isBeingRead {
-		p.report("parking-consumer", warning, p.host.ctl("list_consumers"),
+		p.report("parking-consumer", warning, ctl("list_consumers", p.host.Name),
 			"it has a consumer, which removes letters or hides them from a listing; find it, and stop it unless that is its job")
 	}
 }
@@ -218,13 +221,19 @@ var harmfulKeys = []string{
 	DeadLetterExchange, DeadLetterKey, DeadLetterStrategy, DeliveryLimit, Expires, MaxLength, MaxLengthBytes, MessageTTL, Overflow,
 }
 
+// rivals has, for a key, the one that rules it out when that comes from elsewhere.
+var rivals = map[string]string{
+	DeadLetterKey: DeadLetterExchange, "ha-params": "ha-mode",
+	"federation-upstream": "federation-upstream-set", "federation-upstream-set": "federation-upstream",
+}
+
 // missing returns the keys of a policy that nothing sets on the queue, though the queue could use them.
 func (p *patient) missing(policy *Policy) Table {
 	unsupported, keys := p.host.unsupported(policy, p.Kind()), maps.Clone(policy.Definition)
 	maps.DeleteFunc(keys, func(key string, _ any) bool {
-		return p.settings.Has(key) || slices.Contains(unsupported, key) || key == alternateKey ||
+		return p.settings.Has(key) || slices.Contains(unsupported, key) || key == AlternateExchange ||
 			p.role != Work && p.role != Delay && slices.Contains(harmfulKeys, key) ||
-			key == DeadLetterKey && p.settings.Has(DeadLetterExchange) // It belongs with another exchange.
+			rivals[key] != "" && p.settings.Has(rivals[key])
 	})
 	return keys
 }
@@ -277,7 +286,7 @@ func (h *Host) idlePolicies() (findings []driver.Finding) {
 		case policy.ApplyTo == "exchanges":
 			forQueues := *policy
 			forQueues.ApplyTo = "queues"
-			finding.Problem, finding.Fix = "the policy sets a dead-letter exchange, but applies to exchanges only", h.setPolicy("set_policy", &forQueues)
+			finding.Problem, finding.Fix = "the policy sets a dead-letter exchange, but applies to exchanges only", SetPolicyCommand(h.Name, &forQueues)
 		case len(h.Queues) == 0: // Services may declare them.
 			continue
 		default:

@@ -23,16 +23,23 @@ const maxFileBytes = 128 << 20
 type file struct {
 	Definitions
 	hostInfo
-	OldVersion string     `json:"rabbit_version"`
-	Version    string     `json:"rabbitmq_version"`
-	Original   string     `json:"original_vhost_name"`
-	Vhosts     []hostInfo `json:"vhosts"`
+	Queues     []listedQueue `json:"queues"`
+	OldVersion string        `json:"rabbit_version"`
+	Version    string        `json:"rabbitmq_version"`
+	Original   string        `json:"original_vhost_name"`
+	Vhosts     []hostInfo    `json:"vhosts"`
 	Parameters []struct {
 		Component string          `json:"component"`
 		Name      string          `json:"name"`
 		Vhost     string          `json:"vhost"`
 		Value     json.RawMessage `json:"value"`
 	} `json:"parameters"`
+}
+
+// listedQueue is durable unless it says otherwise, as an import takes it.
+type listedQueue struct {
+	Queue
+	Durable *bool `json:"durable"`
 }
 
 type hostInfo struct {
@@ -46,14 +53,23 @@ func (i hostInfo) defaultQueueType() string {
 	return cmp.Or(kind, i.QueueType)
 }
 
-// UnmarshalJSON also takes [], which is how Erlang writes an empty table.
+var errNotATable = errors.New("arguments, metadata and a policy's definition must be objects")
+
+// UnmarshalJSON also takes a list of pairs, which is how rabbitmqctl 3 writes an empty table, and an operator policy's keys.
 func (t *Table) UnmarshalJSON(data []byte) error {
-	if bytes.HasPrefix(data, []byte("[")) && string(bytes.TrimSpace(data[1:])) == "]" {
-		*t = Table{}
-		return nil
-	}
+	var pairs [][2]any
 	if json.Unmarshal(data, (*map[string]any)(t)) != nil {
-		return errors.New("arguments, metadata and a policy's definition must be objects")
+		if json.Unmarshal(data, &pairs) != nil {
+			return errNotATable
+		}
+		*t = Table{}
+	}
+	for _, pair := range pairs {
+		key, isText := pair[0].(string)
+		if !isText {
+			return errNotATable
+		}
+		(*t)[key] = pair[1]
 	}
 	// RabbitMQ would refuse these, and here they would hide a limit.
 	for _, key := range []string{DeliveryLimit, Expires, MaxLength, MaxLengthBytes, MessageTTL} {
@@ -65,6 +81,9 @@ func (t *Table) UnmarshalJSON(data []byte) error {
 	}
 	return nil
 }
+
+// embedded takes the names of Go's types out of the path to a field.
+var embedded = strings.NewReplacer("Definitions.", "", "Queue.", "")
 
 func decode(r io.Reader) (f file, err error) {
 	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(encoding.UTF8Validator)), maxFileBytes+1))
@@ -86,7 +105,7 @@ func decode(r io.Reader) (f file, err error) {
 	}
 	switch mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); {
 	case ok && mismatch.Field != "":
-		return f, fmt.Errorf("line %d: %s cannot be a %s", line(mismatch.Offset), strings.TrimPrefix(mismatch.Field, "Definitions."), mismatch.Value)
+		return f, fmt.Errorf("line %d: %s cannot be a %s", line(mismatch.Offset), embedded.Replace(mismatch.Field), mismatch.Value)
 	case ok, err == nil && f.Queues == nil && f.Exchanges == nil && f.Policies == nil && f.Bindings == nil && f.Vhosts == nil:
 		return f, errors.New(hint)
 	default:
@@ -105,7 +124,7 @@ type part struct {
 func (f *file) split(name string) (map[string]*part, error) {
 	parts := map[string]*part{}
 	// RabbitMQ 3 names the virtual host of such an export only in its policies.
-	single := f.Original != "" || slices.ContainsFunc(f.Queues, func(q Queue) bool { return q.Vhost == "" })
+	single := f.Original != "" || slices.ContainsFunc(f.Queues, func(q listedQueue) bool { return q.Vhost == "" })
 	unnamed := cmp.Or(name, f.Original)
 	if len(f.Policies) > 0 {
 		unnamed = cmp.Or(unnamed, f.Policies[0].Vhost)
@@ -122,8 +141,9 @@ func (f *file) split(name string) (map[string]*part, error) {
 	for _, info := range f.Vhosts {
 		of(info.Name).queueType = info.defaultQueueType()
 	}
-	for _, q := range f.Queues {
-		p := of(q.Vhost)
+	for _, listed := range f.Queues {
+		q, p := listed.Queue, of(listed.Vhost)
+		q.Durable = listed.Durable == nil || *listed.Durable
 		if q.Arguments["x-queue-type"] == nil && q.Durable && !q.AutoDelete {
 			q.Type = cmp.Or(q.Type, p.queueType)
 		}

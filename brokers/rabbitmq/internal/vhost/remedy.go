@@ -30,6 +30,20 @@ type remedy struct {
 // PolicyName names the policy that Tailrace gives to one queue.
 func PolicyName(queue string) string { return "tailrace-" + queue }
 
+// FreePolicyName is PolicyName, with a number if a policy of that name serves other queues.
+func (h *Host) FreePolicyName(queue string) string {
+	name := PolicyName(queue)
+	for n := 2; slices.ContainsFunc(h.Policies, func(p Policy) bool { return p.Name == name && p.Pattern != Only(queue) }); n++ {
+		name = PolicyName(queue) + "-" + strconv.Itoa(n)
+	}
+	return name
+}
+
+// stem is the start of a name that derives from another. RabbitMQ reserves "amq.", and takes 255 bytes.
+func stem(name string) string {
+	return safetext.Fit(strings.TrimPrefix(name, "amq."), math.MaxUint8-len(".parking"))
+}
+
 // Only is the pattern that matches one name.
 func Only(name string) string { return "^" + regexp.QuoteMeta(name) + "$" }
 
@@ -46,7 +60,11 @@ func (p *patient) newPolicy() Table {
 }
 
 func (p *patient) redeclare(key string) string {
-	return fmt.Sprintf("An argument cannot be changed: move the messages out, and declare the queue again without x-%s.", key)
+	change := "without x-" + key
+	if key == DeliveryLimit && p.role == Parking && p.host.Major >= 4 { // Without it, the limit is 20.
+		change = fmt.Sprintf("with x-%s %d", key, math.MaxInt32)
+	}
+	return "An argument cannot be changed: move the messages out, and declare the queue again " + change + "."
 }
 
 func (p *patient) set(keys Table) (advice string) {
@@ -54,6 +72,9 @@ func (p *patient) set(keys Table) (advice string) {
 		argument := p.Arguments["x-"+key]
 		if argument != nil && Encode(argument) != Encode(keys[key]) && (key != Overflow || p.Kind() != Quorum) {
 			return p.redeclare(key)
+		}
+		if _, from := p.settings.lookup(key); from == byOperatorPolicy && Encode(p.settings.OperatorPolicy.get(key)) != Encode(keys[key]) {
+			return fmt.Sprintf("Take %s out of operator policy %q, which overrides any other policy, and run doctor again.", key, p.settings.OperatorPolicy.Name)
 		}
 	}
 	maps.Copy(p.newPolicy(), keys)
@@ -65,16 +86,29 @@ func (p *patient) lift(key string) (advice string) {
 	if _, from := p.settings.lookup(key); from == byArgument || p.Arguments["x-"+key] != nil && key != DeliveryLimit {
 		return p.redeclare(key)
 	} else if from == byOperatorPolicy {
-		narrowed := *p.settings.OperatorPolicy
-		// All such queues are spared at once, so that their commands agree.
-		narrowed.Pattern = fmt.Sprintf(`^(?!(?:%s)$).*?(?:%s)`, strings.Join(p.host.spared(p.settings.OperatorPolicy), "|"), narrowed.Pattern)
-		return p.host.setPolicy("set_operator_policy", &narrowed)
+		policy := p.settings.OperatorPolicy
+		if p.narrowings[policy] == "" {
+			p.narrowings[policy] = p.host.narrow(policy)
+		}
+		return p.narrowings[policy]
 	}
 	delete(p.newPolicy(), key)
 	if key == DeliveryLimit && p.host.Major >= 4 {
 		p.remedy.policy[key] = math.MaxInt32
 	}
 	return ""
+}
+
+// narrow takes an operator policy off all the queues that it harms at once, so that their fixes agree.
+func (h *Host) narrow(policy *Policy) string {
+	const longestPattern = 2000 // It is printed for each of them, and RabbitMQ compiles no more than about 30,000 bytes.
+	narrowed, spared := *policy, h.spared(policy)
+	narrowed.Pattern = fmt.Sprintf(`^(?!(?:%s)$).*?(?:%s)`, strings.Join(spared, "|"), policy.Pattern)
+	if len(narrowed.Pattern) > longestPattern || !isPlainText(h.Name+narrowed.Name+narrowed.Pattern) {
+		return fmt.Sprintf("Change the pattern of operator policy %q, so that it leaves out parking queues, and routes' slots and pause switches (%d in all).",
+			policy.Name, len(spared))
+	}
+	return policyCommand("set_operator_policy", h.Name, &narrowed)
 }
 
 // spared returns patterns for the queues that an operator policy applies to, though nobody works on them.
@@ -96,9 +130,10 @@ func (p *patient) routeToParking() (advice string) {
 	if p.remedy.policy[DeadLetterExchange] != nil && !p.route.Set {
 		return "" // A policy that was out of force has one.
 	}
-	exchange, parking := p.Name+".dlx", cmp.Or(p.host.ParksIn(p.Name), p.Name+".dlq")
-	if p.route.Set && p.host.exchanges[exchange] != nil { // It may be part of the ring.
-		exchange = p.Name + ".parking"
+	exchange, parking := stem(p.Name)+".dlx", cmp.Or(p.host.ParksIn(p.Name), stem(p.Name)+".dlq")
+	// One that exists may be part of the ring, or serve other queues.
+	if p.host.exchanges[exchange] != nil && (p.route.Set || slices.ContainsFunc(p.host.from[exchange], func(b *Binding) bool { return b.Destination != parking })) {
+		exchange = stem(p.Name) + ".parking"
 	}
 	if advice = p.set(Table{DeadLetterExchange: exchange, DeadLetterKey: parking}); advice != "" {
 		return advice
@@ -121,7 +156,11 @@ func (p *patient) leaveRing() (advice string) {
 func (p *patient) completeRoute() (advice string) {
 	route, exchange := p.route, p.host.exchanges[p.route.Exchange]
 	// The exchange may serve other queues, and then they all get the same parking queue.
-	parking := strings.TrimSuffix(strings.TrimPrefix(route.Exchange, "amq."), ".dlx") + ".dlq"
+	parking := stem(strings.TrimSuffix(route.Exchange, ".dlx")) + ".dlq"
+	byKey, isOwn := exchange != nil && (exchange.Type == "direct" || exchange.Type == "topic"), route.Exchange == p.Name+".dlx"
+	if p.host.queues[route.Key] != nil && (IsParkingName(route.Key) && (byKey || isOwn) || isOwn && p.host.IsSubscription(p.Name)) {
+		parking = route.Key // Only the way to it is missing.
+	}
 	switch {
 	case p.role == Slot:
 		owner := strings.TrimSuffix(route.Exchange, HubSuffix)
@@ -129,17 +168,20 @@ func (p *patient) completeRoute() (advice string) {
 	case route.Exchange == "" && route.HasKey && route.Key != "":
 		p.lead("", route.Key)
 	case route.Exchange == "":
-		if advice = p.set(Table{DeadLetterKey: p.Name + ".dlq"}); advice == "" {
-			p.lead("", p.Name+".dlq")
+		if advice = p.set(Table{DeadLetterKey: stem(p.Name) + ".dlq"}); advice == "" {
+			p.lead("", stem(p.Name)+".dlq")
 		}
 	case exchange == nil && strings.HasPrefix(route.Exchange, "amq."): // Nobody may declare that.
 		return p.routeToParking()
-	case exchange != nil && route.AnyKey && (exchange.Type == "direct" || exchange.Type == "topic"):
+	case byKey && route.AnyKey:
 		parking = cmp.Or(p.host.ParksIn(p.Name), parking)
 		p.set(Table{DeadLetterKey: parking})
 		p.lead(route.Exchange, parking, parking)
-	case exchange != nil && (exchange.Type == "direct" || exchange.Type == "topic"):
+	case byKey:
 		p.lead(route.Exchange, parking, route.Unrouted...)
+	case len(route.Queues) > 0 || exchange != nil && strings.HasPrefix(exchange.Type, "x-"):
+		// A binding would copy the letters that do arrive, or mean something else to a plugin.
+		return p.routeToParking()
 	default:
 		p.lead(route.Exchange, parking, "")
 	}
@@ -148,6 +190,7 @@ func (p *patient) completeRoute() (advice string) {
 
 // lead creates what is missing of an exchange, a parking queue, and the bindings between them.
 func (p *patient) lead(exchange, parking string, keys ...string) {
+	p.remedy.create = Definitions{} // A queue has one way out, however many findings ask for it.
 	create, name := &p.remedy.create, p.host.Name
 	if p.host.exchanges[exchange] == nil {
 		create.Exchanges = append(create.Exchanges, Exchange{Name: exchange, Vhost: name, Type: "fanout", Durable: true, Arguments: Table{}})
@@ -182,9 +225,9 @@ func (p *patient) conclude() []driver.Finding {
 func (p *patient) command() string {
 	create := p.remedy.create
 	if p.remedy.policy != nil {
-		policy := Policy{Name: PolicyName(p.Name), Vhost: p.host.Name, Pattern: Only(p.Name), ApplyTo: "queues", Priority: 1, Definition: p.remedy.policy}
+		policy := Policy{Name: p.host.FreePolicyName(p.Name), Vhost: p.host.Name, Pattern: Only(p.Name), ApplyTo: "queues", Priority: 1, Definition: p.remedy.policy}
 		if current := p.settings.Policy; current != nil && current.Pattern == policy.Pattern {
-			policy.Name = current.Name
+			policy.Name, policy.ApplyTo = current.Name, cmp.Or(current.ApplyTo, "all") // It may serve an exchange of the same name.
 		}
 		for _, other := range p.settings.matches {
 			if other.Name == policy.Name {
@@ -196,8 +239,8 @@ func (p *patient) command() string {
 		if len(policy.Definition) == 0 { // RabbitMQ refuses an empty policy, and this key does nothing without a limit.
 			policy.Definition[Overflow] = RejectPublish
 		}
-		if len(create.Exchanges)+len(create.Queues)+len(create.Bindings) == 0 && isPlainText(policy.Name) {
-			return p.host.setPolicy("set_policy", &policy)
+		if len(create.Exchanges)+len(create.Queues)+len(create.Bindings) == 0 && isPlainText(p.host.Name+policy.Name+policy.Pattern) {
+			return SetPolicyCommand(p.host.Name, &policy)
 		}
 		create.Policies = []Policy{policy}
 	}
@@ -207,12 +250,18 @@ func (p *patient) command() string {
 
 func isPlainText(text string) bool { return safetext.Line(text) == text }
 
-func (h *Host) ctl(command string) string {
-	return "rabbitmqctl " + command + " -p " + safetext.ShellWord(h.Name)
+func ctl(command, vhost string) string {
+	if strings.HasPrefix(vhost, "-") { // On its own it would pass for an option.
+		return "rabbitmqctl " + command + " --vhost=" + safetext.ShellWord(vhost)
+	}
+	return "rabbitmqctl " + command + " -p " + safetext.ShellWord(vhost)
 }
 
-func (h *Host) setPolicy(command string, p *Policy) string {
-	return h.ctl(command) + " --priority=" + strconv.Itoa(p.Priority) + " --apply-to " + safetext.ShellWord(cmp.Or(p.ApplyTo, "all")) +
+// SetPolicyCommand returns a command to paste.
+func SetPolicyCommand(vhost string, p *Policy) string { return policyCommand("set_policy", vhost, p) }
+
+func policyCommand(command, vhost string, p *Policy) string {
+	return ctl(command, vhost) + " --priority=" + strconv.Itoa(p.Priority) + " --apply-to " + safetext.ShellWord(cmp.Or(p.ApplyTo, "all")) +
 		" -- " + safetext.ShellWord(p.Name) + " " + safetext.ShellWord(p.Pattern) + " " + safetext.ShellWord(Encode(p.Definition))
 }
 

@@ -15,6 +15,8 @@ type Route struct {
 	HasKey bool
 	// AnyKey is set if the letters can have keys besides those that the queue's bindings name.
 	AnyKey bool
+	// Leaks is set if some of those reach no queue.
+	Leaks bool
 	// Queues may receive some of the letters.
 	Queues []string
 	// Unrouted has the keys, of those that the queue is known to receive, that reach no queue.
@@ -42,11 +44,11 @@ func (h *Host) trace(q *Queue) (route Route) {
 	if route.Exchange, route.Set = settings.Text(DeadLetterExchange); !route.Set {
 		return route
 	}
-	var keys []string
+	var keys, samples []string
 	if route.Key, route.HasKey = settings.Text(DeadLetterKey); route.HasKey {
 		keys = []string{route.Key}
 	} else {
-		keys, route.AnyKey = h.keysOf(q)
+		keys, samples = h.keysOf(q)
 	}
 	follow := func(key *string) (found bool) {
 		w := walk{host: h, key: key, seen: map[string]bool{}}
@@ -59,7 +61,8 @@ func (h *Host) trace(q *Queue) (route Route) {
 			route.Unrouted = append(route.Unrouted, key)
 		}
 	}
-	if route.AnyKey {
+	if route.AnyKey = len(samples) > 0; route.AnyKey {
+		route.Leaks = slices.ContainsFunc(samples, func(key string) bool { return !follow(&key) })
 		follow(nil)
 	}
 	slices.Sort(route.Queues)
@@ -67,21 +70,26 @@ func (h *Host) trace(q *Queue) (route Route) {
 	return route
 }
 
-// keysOf returns the routing keys that a queue's messages are known to have, and whether they can have others.
-func (h *Host) keysOf(q *Queue) (keys []string, others bool) {
+// wildcards puts words that no binding names in the place of a pattern's wildcards.
+var wildcards = strings.NewReplacer("*", "\x00", "#", "\x00.\x00")
+
+// keysOf returns the routing keys that a queue's messages are known to have, and a sample of each kind of key that they can have besides.
+func (h *Host) keysOf(q *Queue) (keys, samples []string) {
 	for _, binding := range h.into[q.Name] {
-		source := h.exchanges[binding.Source]
-		if source != nil && (source.Type == "direct" || source.Type == "topic" && !strings.ContainsAny(binding.RoutingKey, "*#")) {
-			keys = append(keys, binding.RoutingKey)
-		} else {
-			others = true
+		switch kind, key := h.exchanges[binding.Source].Type, binding.RoutingKey; {
+		case kind == "direct" || kind == "topic" && !strings.ContainsAny(key, "*#"):
+			keys = append(keys, key)
+		case kind == "topic":
+			samples = append(samples, wildcards.Replace(key))
+		default:
+			samples = append(samples, wildcards.Replace("#"))
 		}
 	}
-	if len(keys) == 0 && !others { // Only the default exchange reaches it.
+	if len(keys)+len(samples) == 0 { // Only the default exchange reaches it.
 		keys = []string{q.Name}
 	}
 	slices.Sort(keys)
-	return slices.Compact(keys), others
+	return slices.Compact(keys), samples
 }
 
 // walk follows one routing key, or any key if that is nil, through exchanges.
@@ -122,7 +130,7 @@ func (w *walk) enter(name string) {
 			w.queues = append(w.queues, binding.Destination)
 		}
 	}
-	if alternate, found := w.host.alternates[name]; found && !matched {
+	if alternate, found := w.host.alternates[name]; found && (!matched || w.key == nil && exchange.Type != "fanout") {
 		w.enter(alternate)
 	}
 }

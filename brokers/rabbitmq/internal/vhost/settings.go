@@ -21,9 +21,10 @@ const (
 	MaxLengthBytes     = "max-length-bytes"
 	MessageTTL         = "message-ttl"
 	Overflow           = "overflow"
-
-	alternateKey = "alternate-exchange"
 )
+
+// AlternateExchange is both an exchange's argument and a policy's key.
+const AlternateExchange = "alternate-exchange"
 
 // The values that make a quorum queue keep a dead letter until another queue has it.
 const (
@@ -143,11 +144,11 @@ func (h *Host) choose(matches []*Policy, q *Queue) *Policy {
 
 func (h *Host) findAlternate(exchange *Exchange) error {
 	policies, err := matching(h.policies, exchange.Name, "exchange")
-	alternate, found := exchange.Arguments[alternateKey].(string)
+	alternate, found := exchange.Arguments[AlternateExchange].(string)
 	if !found && len(policies) > 0 {
-		alternate, found = policies[0].Definition[alternateKey].(string)
+		alternate, found = policies[0].Definition[AlternateExchange].(string)
 	}
-	if found {
+	if found && exchange.Name != "" {
 		h.alternates[exchange.Name] = alternate
 	}
 	return err

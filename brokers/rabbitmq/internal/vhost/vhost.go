@@ -74,6 +74,9 @@ const (
 	Stream  = "stream"
 )
 
+// unlisted is the type of an exchange that only its bindings tell of: rabbitmqctl exports no internal exchange.
+const unlisted = "unlisted"
+
 // Kind returns the queue's type.
 func (q *Queue) Kind() string {
 	declared, _ := q.Arguments["x-queue-type"].(string)
@@ -128,20 +131,24 @@ func New(name string, major int, defined Definitions, operatorPolicies []Policy)
 		return nil, err
 	}
 	for i := range h.Exchanges {
-		exchange := &h.Exchanges[i]
-		h.exchanges[exchange.Name] = exchange
-		if err := h.findAlternate(exchange); err != nil {
-			return nil, err
-		}
+		h.exchanges[h.Exchanges[i].Name] = &h.Exchanges[i]
 	}
 	for i := range h.Bindings {
 		if binding := &h.Bindings[i]; binding.Source != "" {
+			if h.exchanges[binding.Source] == nil {
+				h.exchanges[binding.Source] = &Exchange{Name: binding.Source, Type: unlisted}
+			}
 			h.from[binding.Source] = append(h.from[binding.Source], binding)
 			key := [2]string{binding.Source, binding.RoutingKey}
 			h.byKey[key] = append(h.byKey[key], binding)
 			if binding.DestinationType != "exchange" {
 				h.into[binding.Destination] = append(h.into[binding.Destination], binding)
 			}
+		}
+	}
+	for _, exchange := range h.exchanges {
+		if err := h.findAlternate(exchange); err != nil {
+			return nil, err
 		}
 	}
 	for i := range h.Queues {
@@ -188,10 +195,10 @@ func (h *Host) Missing(wanted Definitions) Definitions {
 	return Definitions{
 		Policies: slices.DeleteFunc(slices.Clone(wanted.Policies), func(p Policy) bool {
 			return slices.ContainsFunc(h.Policies, func(has Policy) bool {
-				return has.Name == p.Name && Encode(has.Definition) == Encode(p.Definition)
+				return has.Name == p.Name && has.Pattern == p.Pattern && Encode(has.Definition) == Encode(p.Definition)
 			})
 		}),
-		Exchanges: slices.DeleteFunc(slices.Clone(wanted.Exchanges), func(e Exchange) bool { return h.exchanges[e.Name] != nil }),
+		Exchanges: slices.DeleteFunc(slices.Clone(wanted.Exchanges), func(e Exchange) bool { return h.Exchange(e.Name) != nil }),
 		Queues:    slices.DeleteFunc(slices.Clone(wanted.Queues), func(q Queue) bool { return h.queues[q.Name] != nil }),
 		Bindings: slices.DeleteFunc(slices.Clone(wanted.Bindings), func(b Binding) bool {
 			return slices.ContainsFunc(h.into[b.Destination], func(has *Binding) bool { return has.Source == b.Source && has.RoutingKey == b.RoutingKey })
@@ -205,8 +212,13 @@ func (h *Host) BindingsTo(queue string) []*Binding { return h.into[queue] }
 // Queue returns a queue, or nil.
 func (h *Host) Queue(name string) *Queue { return h.queues[name] }
 
-// Exchange returns an exchange, or nil.
-func (h *Host) Exchange(name string) *Exchange { return h.exchanges[name] }
+// Exchange returns an exchange whose definition is known, or nil.
+func (h *Host) Exchange(name string) *Exchange {
+	if exchange := h.exchanges[name]; exchange != nil && exchange.Type != unlisted {
+		return exchange
+	}
+	return nil
+}
 
 // Settings returns those in force on a queue.
 func (h *Host) Settings(queue string) Settings { return h.settings[queue] }

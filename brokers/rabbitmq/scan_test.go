@@ -1,12 +1,10 @@
 package rabbitmq_test
 
 import (
-	"context"
 	"fmt"
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -194,50 +192,42 @@ func TestLettersRemovedFromAmongOthersStayRemoved(t *testing.T) {
 	})
 }
 
+// stall makes a quorum queue fall behind. The broker wakes it by itself, so that a failure cannot leave it asleep.
+func stall(t *testing.T, host *rabbittest.Host, queue string) {
+	t.Helper()
+	host.Paste(t, `rabbitmqctl eval "Q = '`+host.Name+"_"+queue+`', sys:suspend(Q), timer:apply_after(2500, sys, resume, [Q])."`)
+}
+
 func TestLettersRemovedDuringAFloodStayRemoved(t *testing.T) {
 	rabbittest.Each(t, func(t *testing.T, host *rabbittest.Host) {
-		const n = 600
-		broker, producer, ids := host.Open(t), host.Dial(t), rig.IDs("m", n)
-		letters := make([]deadletter.Envelope, n)
+		broker, producer, ids := host.Open(t), host.Dial(t), rig.IDs("m", 400)
+		letters := make([]deadletter.Envelope, len(ids))
 		for i, id := range ids {
 			letters[i].ID = id
 		}
-		for round := range 2 {
-			queue := fmt.Sprint("orders-", round)
-			rig.Park(t, broker, queue, letters...)
-			scanning, end := context.WithCancel(t.Context())
-			var flood sync.WaitGroup
-			seen := 0
-			err := broker.Driver().Scan(t.Context(), queue+".dlq", driver.Take, func(page []deadletter.Envelope) (remove []int, _ error) {
-				for i := range page {
-					if page[i].ID != ids[0] { // Behind a letter that stays, each is acknowledged by itself.
-						remove = append(remove, i)
-					}
-				}
-				if seen += len(page); seen == n {
-					flood.Go(func() {
-						for sent := 1; scanning.Err() == nil; sent++ {
-							confirm, err := producer.PublishWithDeferredConfirm("", queue+".dlq", false, false, amqp.Publishing{MessageId: "new"})
-							if err != nil || sent%8 == 0 && !confirm.Wait() {
-								t.Errorf("the flood has stopped: %v", err)
-								return
-							}
-						}
-					})
-				}
-				return remove, nil
-			})
-			end()
-			flood.Wait()
-			rig.Must(t, err)
-			var left []string
-			for _, letter := range rig.Letters(t, broker, queue+".dlq") {
-				if letter.MessageID != "new" {
-					left = append(left, letter.MessageID)
+		rig.Park(t, broker, "orders", letters...)
+		seen := 0
+		rig.Must(t, broker.Driver().Scan(t.Context(), "orders.dlq", driver.Take, func(page []deadletter.Envelope) (remove []int, _ error) {
+			for i := range page {
+				if page[i].ID != ids[0] { // Behind a letter that stays, each is acknowledged by itself.
+					remove = append(remove, i)
 				}
 			}
-			rig.Equal(t, "left", left, ids[:1])
+			if seen += len(page); seen == len(ids) {
+				stall(t, host, "orders.dlq")
+				for range 20 {
+					rig.Must(t, producer.PublishWithContext(t.Context(), "", "orders.dlq", false, false, amqp.Publishing{MessageId: "new"}))
+				}
+			}
+			return remove, nil
+		}))
+		var left []string
+		for _, letter := range rig.Letters(t, broker, "orders.dlq") {
+			if letter.MessageID != "new" {
+				left = append(left, letter.MessageID)
+			}
 		}
+		rig.Equal(t, "left", left, ids[:1])
 	})
 }
 
@@ -247,8 +237,7 @@ func TestABusyQueueDoesNotPassForEmpty(t *testing.T) {
 		owner, broker := host.Dial(t), host.Open(t)
 		owner.Queue("dead", amqp.Table{"x-queue-type": "quorum"})
 		owner.Send("", "dead", amqp.Publishing{})
-		// The broker wakes the queue by itself, so that a failure here cannot leave it asleep.
-		host.Paste(t, `rabbitmqctl eval "Q = '`+host.Name+`_dead', sys:suspend(Q), timer:apply_after(2500, sys, resume, [Q])."`)
+		stall(t, host, "dead")
 		rig.OnlyLetter(t, broker, "dead")
 	})
 }

@@ -100,11 +100,12 @@ func newManagement(d *dialer) (*management, error) {
 var errNoManagement = errors.New("RabbitMQ's management API is needed")
 
 func (m *management) unavailable(cause string) error {
-	example := "http://user:password@host:15672"
+	scheme, port := "http", 15672
 	if m.dialer.uri.Scheme == "amqps" || m.endpoint != nil && m.endpoint.Scheme == "https" {
-		example = "https://user:password@host:15671"
+		scheme, port = "https", 15671
 	}
-	return fmt.Errorf("%w, but %s; add management=%s to the broker's URL, for a user with the management tag", errNoManagement, cause, example)
+	return fmt.Errorf("%w, but %s; add management=%s://user:password@host:%d to the broker's URL, for a user with the management tag",
+		errNoManagement, cause, scheme, port)
 }
 
 // call runs requests, which end with ctx.

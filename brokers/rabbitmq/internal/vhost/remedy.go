@@ -155,12 +155,8 @@ func (p *patient) leaveRing() (advice string) {
 // completeRoute adds what is missing behind the queue's dead-letter exchange.
 func (p *patient) completeRoute() (advice string) {
 	route, exchange := p.route, p.host.exchanges[p.route.Exchange]
-	// The exchange may serve other queues, and then they all get the same parking queue.
-	parking := stem(strings.TrimSuffix(route.Exchange, ".dlx")) + ".dlq"
-	byKey, isOwn := exchange != nil && (exchange.Type == "direct" || exchange.Type == "topic"), route.Exchange == p.Name+".dlx"
-	if p.host.queues[route.Key] != nil && (IsParkingName(route.Key) && (byKey || isOwn) || isOwn && p.host.IsSubscription(p.Name)) {
-		parking = route.Key // Only the way to it is missing.
-	}
+	byKey := exchange != nil && (exchange.Type == "direct" || exchange.Type == "topic")
+	parking := p.parkingBehind(byKey)
 	switch {
 	case p.role == Slot:
 		owner := strings.TrimSuffix(route.Exchange, HubSuffix)
@@ -186,6 +182,16 @@ func (p *patient) completeRoute() (advice string) {
 		p.lead(route.Exchange, parking, "")
 	}
 	return advice
+}
+
+// parkingBehind names the queue to bind to the dead-letter exchange. byKey is set if that routes by key.
+func (p *patient) parkingBehind(byKey bool) string {
+	key, isOwn := p.route.Key, p.route.Exchange == p.Name+".dlx"
+	if p.host.queues[key] != nil && (IsParkingName(key) && (byKey || isOwn) || isOwn && p.host.IsSubscription(p.Name)) {
+		return key // Only the way to it is missing.
+	}
+	// The exchange may serve other queues, and then they all get the same parking queue.
+	return stem(strings.TrimSuffix(p.route.Exchange, ".dlx")) + ".dlq"
 }
 
 // lead creates what is missing of an exchange, a parking queue, and the bindings between them.

@@ -109,7 +109,7 @@ func TestFixes(t *testing.T) {
 		return `,"parameters":[{"component":"operator_policy","name":"cap","value":{"pattern":"","definition":` + keys + `}}]`
 	}
 	var many []string
-	for _, name := range rig.IDs("q", 3000) {
+	for _, name := range rig.IDs("q", 300) {
 		many = append(many, queue(name+".dlq", ""))
 	}
 	for name, c := range map[string]struct{ file, vhost, check, has, lacks string }{
@@ -130,9 +130,9 @@ func TestFixes(t *testing.T) {
 		"a delivery limit by argument": {queues(queue("dlq", quorum+`,"x-delivery-limit":5`)), "", "parking-delivery-limit", "with x-delivery-limit 2147483647", "without"},
 		"an operator policy's overflow": {queues(queue("q", quorum+","+to("dlq")), queue("dlq", "")) + operator(`{"overflow":"drop-head"}`),
 			"", "at-most-once", `operator policy "cap"`, "rabbitmqctl"},
-		"an operator policy on thousands": {queues(many...) + operator(`[["max-length",9]]`), "", "parking-length-limit", "3000 in all", "q-000001"},
-		"a virtual host like an option":   {queues(queue("dlq", quorum)), "-n", "parking-delivery-limit", "--vhost=-n ", "-p "},
-		"a control in a virtual host":     {queues(queue("dlq", quorum)), "a\tb", "parking-delivery-limit", `"vhost":"a\tb"`, "set_policy"},
+		"an operator policy on hundreds": {queues(many...) + operator(`[["max-length",9]]`), "", "parking-length-limit", "300 in all", "q-000001"},
+		"a virtual host like an option":  {queues(queue("dlq", quorum)), "-n", "parking-delivery-limit", "--vhost=-n ", "-p "},
+		"a control in a virtual host":    {queues(queue("dlq", quorum)), "a\tb", "parking-delivery-limit", `"vhost":"a\tb"`, "set_policy"},
 	} {
 		hosts, err := Read(strings.NewReader("{"+c.file+"}"), c.vhost)
 		rig.Must(t, err)

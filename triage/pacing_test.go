@@ -219,6 +219,9 @@ func TestReplayStaysBelowTheTargetsLimit(t *testing.T) {
 					time.Sleep(time.Second)
 					return nil
 				})
+				plan, err := triage.PlanReplay(t.Context(), broker, "orders.dlq", triage.ReplayOptions{})
+				rig.Must(t, err)
+				rig.Equal(t, "the plan warns", len(plan.Warnings) > 0, c.limitUnknown)
 				rig.Replay(t, broker, "orders.dlq", c.reason, 300)
 				if deepest := spy.deepest.Load(); deepest > c.deepest || deepest < c.deepest-1 {
 					t.Errorf("the backlog reached %d, want %d", deepest, c.deepest)

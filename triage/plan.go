@@ -293,9 +293,16 @@ func (p *planner) warnOfTargets(ctx context.Context) {
 			continue
 		}
 		seen[group.Target] = true
-		if _, err := describeQueue(ctx, p.broker, group.Target); errors.Is(err, brokers.ErrQueueNotFound) {
+		described, err := describeQueue(ctx, p.broker, group.Target)
+		if errors.Is(err, brokers.ErrQueueNotFound) {
 			p.Warnings = append(p.Warnings, fmt.Sprintf("there is no queue %q", group.Target))
-		} else if canPause {
+			continue
+		}
+		if described.LimitUnknown && p.options.MaxBacklog == 0 && p.Replayed > 1 {
+			p.Warnings = append(p.Warnings, fmt.Sprintf(
+				"%q may have a length limit that cannot be seen, so letters wait for its consumer unless you set a maximum backlog", group.Target))
+		}
+		if canPause {
 			if paused, _ := pauser.Paused(ctx, group.Target); paused { // It is only a hint.
 				p.Warnings = append(p.Warnings, fmt.Sprintf("%q is paused, and handles nothing until it is resumed", group.Target))
 			}

@@ -5,7 +5,7 @@ import "context"
 // This file has the optional interfaces that serve an operator's tools.
 
 // Inspector is a Driver that can describe its queues by name alone. Its calls
-// read no message, and take about as long for a deep queue as for an empty one.
+// read no message, so they cost far less than a scan.
 type Inspector interface {
 	// Queue describes a work or parking queue, which need not be Tailrace's.
 	// For a missing one it wraps ErrQueueNotFound.

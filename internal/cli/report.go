@@ -73,7 +73,7 @@ func explain(group triage.Group, target string) string {
 	case triage.NoTarget:
 		return "its origin is " + target + "; pass --to QUEUE or --to-topic TOPIC"
 	case triage.NotStored:
-		return formatQueue(group.Target, false) + " did not store them"
+		return formatQueue(group.Target, false) + " did not confirm their copies"
 	case triage.NoRoom:
 		return "the backlog of " + target + " is not falling; start its consumer, or raise --max-backlog if the queue has the room"
 	case triage.CanaryStopped:

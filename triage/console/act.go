@@ -16,14 +16,14 @@ import (
 
 // choices are a replay's options, as they stand in its form.
 type choices struct {
-	To, Rate, Canary     string
-	Force, FanOut, Trust bool
+	To, Rate, Backlog, Canary string
+	Force, FanOut, Trust      bool
 }
 
 func choicesOf(form url.Values) choices {
 	return choices{
-		To: strings.TrimSpace(form.Get("to")), Rate: strings.TrimSpace(form.Get("rate")), Canary: form.Get("canary"),
-		Force: form.Has("force"), FanOut: form.Has("fan-out"), Trust: form.Has("trust"),
+		To: strings.TrimSpace(form.Get("to")), Rate: strings.TrimSpace(form.Get("rate")), Backlog: strings.TrimSpace(form.Get("backlog")),
+		Canary: form.Get("canary"), Force: form.Has("force"), FanOut: form.Has("fan-out"), Trust: form.Has("trust"),
 	}
 }
 
@@ -36,6 +36,11 @@ func (ch choices) options() (options triage.ReplayOptions, err error) {
 	if ch.Rate != "" {
 		if options.Rate, err = strconv.ParseFloat(ch.Rate, 64); err != nil || !(options.Rate > 0) {
 			return options, fmt.Errorf("the rate is %q; it must be a number above 0", ch.Rate)
+		}
+	}
+	if ch.Backlog != "" {
+		if options.MaxBacklog, err = strconv.Atoi(ch.Backlog); err != nil || options.MaxBacklog < 1 {
+			return options, fmt.Errorf("the maximum backlog is %q; it must be a whole number above 0", ch.Backlog)
 		}
 	}
 	return options, nil

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/everybroker"
 	"github.com/tailrace-go/tailrace/internal/rig"
@@ -67,6 +68,7 @@ func TestBadPlans(t *testing.T) {
 	for cause, form := range map[string][]string{
 		"no letter is selected": {"action", "discard", "ticked", "1"}, "not an action": {"action", "purge"}, "above 0": {"action", "replay", "rate", "NaN"},
 		"on, off or empty": {"action", "replay", "canary", "yes"}, "needs one letter": {"action", "edit", "payload", "{}"},
+		"maximum backlog": {"action", "replay", "backlog", "0"},
 	} {
 		v.post("plan", append(form, "queue", "orders.dlq")...).is(http.StatusBadRequest).says(cause)
 	}
@@ -77,6 +79,24 @@ func TestBadPlans(t *testing.T) {
 	v.post("cancel", "id", id).is(http.StatusSeeOther)
 	v.run(id).says("The plan was dropped")
 	rig.Equal(t, "parked", parked(t, broker), 4)
+}
+
+func TestAPlanWarnsOfItsTarget(t *testing.T) {
+	v := visit(t, ordersInMemory(t, 4), console.Config{})
+	_, plan := v.plan("replay", "to", "<i>typo")
+	plan.says("there is no queue").lacks("<i>typo")
+}
+
+func TestAReplayStopsAtTheMaximumBacklog(t *testing.T) {
+	broker := ordersInMemory(t, 8)
+	v := visit(t, broker, console.Config{})
+	id, _ := v.plan("replay", "backlog", "2")
+	v.post("run", "id", id)
+	rig.Poll(t, "the replay to wait", func() bool {
+		page := v.get("job?id=" + id).text()
+		return strings.Contains(page, "room in orders, which holds 2") || strings.Contains(page, "did not fall")
+	})
+	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{Ready: 2, Parked: 6})
 }
 
 func TestOptionsLiftObstacles(t *testing.T) {

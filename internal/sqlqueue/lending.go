@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/tailrace-go/tailrace/deadletter"
 	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
@@ -25,6 +26,16 @@ type stored struct {
 	id         int64
 	deliveries int
 	Body
+}
+
+func (m *stored) decode() deadletter.Envelope {
+	var message deadletter.Envelope
+	if message.UnmarshalJSON(m.Envelope) != nil {
+		// A row that someone damaged must not block its queue, or lose what is left of it.
+		message = deadletter.Envelope{Headers: deadletter.Headers{{Name: "damaged-envelope", Value: string(m.Envelope)}}}
+	}
+	message.Payload = m.Payload
+	return message
 }
 
 // readInto reads the rows of [Dialect.Claim].

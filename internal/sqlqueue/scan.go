@@ -44,9 +44,8 @@ func (d *Driver) Scan(ctx context.Context, queue string, mode driver.ScanMode, v
 
 type scan struct {
 	*Driver
-	queue   string
-	visit   driver.Visitor
-	decoder decoder
+	queue string
+	visit driver.Visitor
 	// holder has the lease of a scan that takes, and skipped the pages of letters that others had.
 	holder  *stream
 	skipped [][]int64
@@ -161,7 +160,7 @@ func (s *scan) read(ctx context.Context, ids []int64) (page, error) {
 	}
 	p := page{make([]int64, len(got.rows)), make([]deadletter.Envelope, len(got.rows))}
 	for i := range got.rows {
-		p.ids[i], p.letters[i] = got.rows[i].id, s.decoder.decode(got.rows[i].Body)
+		p.ids[i], p.letters[i] = got.rows[i].id, got.rows[i].decode()
 	}
 	return p, err
 }

@@ -30,8 +30,6 @@ type stream struct {
 	// stale is set when the queue may have something sooner.
 	stale   atomic.Bool
 	arrived chan struct{}
-	// decoder belongs to Next.
-	decoder decoder
 
 	mu       sync.Mutex
 	window   int
@@ -49,7 +47,7 @@ func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
 			return driver.Delivery{}, err
 		}
 		if found {
-			return driver.Delivery{Message: s.decoder.decode(r.Body), Tag: uint64(r.id), Redelivered: r.deliveries > 0}, nil //nolint:gosec // Ids are positive.
+			return driver.Delivery{Message: r.decode(), Tag: uint64(r.id), Redelivered: r.deliveries > 0}, nil //nolint:gosec // Ids are positive.
 		}
 		select {
 		case <-s.arrived:

@@ -7,7 +7,9 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
@@ -175,11 +177,28 @@ func TestCommitsAreFetchedByTopicName(t *testing.T) {
 	cluster.ControlKey(int16(kmsg.OffsetFetch), func(request kmsg.Request) (kmsg.Response, error, bool) {
 		cluster.DropControl()
 		versions <- request.GetVersion()
-		return nil, nil, false
+		return nil, net.ErrClosed, false
 	})
 	rig.Must(t, broker.Declare(t.Context(), brokers.Subscription{Topic: "orders"}))
 	rig.AwaitStats(t, broker, "orders", rig.Quick, brokers.Stats{})
 	rig.Equal(t, "version", rig.Receive(t, "a request", versions), 9)
+}
+
+func TestRetriesThatAreAlwaysDueStarveNoNewMessage(t *testing.T) {
+	_, broker := fakeCluster(t)
+	route := router.Route{Topic: "orders", Concurrency: 1, Window: router.Window{Messages: 1}, Guard: router.OutageGuard{Disabled: true}}
+	route.Retry = middleware.RetryPolicy{MaxAttempts: 1000, Waits: []time.Duration{time.Millisecond}}
+	s := rig.Start(t, broker, route, func(msg *message.Message) error {
+		if msg.UUID == "new" {
+			return nil
+		}
+		time.Sleep(20 * time.Millisecond) // Meanwhile the others fall due.
+		return errDown
+	})
+	rig.Publish(t, broker, "orders", rig.IDs("m", 30)...)
+	s.AwaitRetried(30)
+	rig.Publish(t, broker, "orders", "new")
+	s.AwaitHandled(1)
 }
 
 func TestExaminerChecksReplicas(t *testing.T) {

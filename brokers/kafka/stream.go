@@ -118,6 +118,8 @@ type stream struct {
 	lastTag    uint64
 	window     int
 	reported   map[partitionID]time.Time // when each one's trouble last was
+	// lentRetry is set if the last delivery was a due retry.
+	lentRetry bool
 }
 
 func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
@@ -148,21 +150,25 @@ func (s *stream) Next(ctx context.Context) (driver.Delivery, error) {
 	return driver.Delivery{}, context.Cause(s.live)
 }
 
-// lend takes a due retry, or else the next record. Without either it says how long until a retry is due, or zero.
+// lend takes due retries and other records in turn, so that neither kind starves.
+// Without either it says how long until a retry is due, or zero.
 func (s *stream) lend() (next *item, wait time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.lent) >= s.window {
 		return nil, 0
 	}
+	retryIsDue := false
 	if len(s.waiting) > 0 {
-		if wait = time.Until(s.waiting[0].due); wait <= 0 && s.waiting[0].partition.announced {
-			next = heap.Pop(&s.waiting).(*item)
-			s.unhold(next, waitingBytes)
-		}
+		wait = time.Until(s.waiting[0].due)
+		retryIsDue = wait <= 0 && s.waiting[0].partition.announced
 	}
-	if next == nil {
+	if !retryIsDue || s.lentRetry {
 		next = s.takeReady()
+	}
+	if s.lentRetry = next == nil && retryIsDue; s.lentRetry {
+		next = heap.Pop(&s.waiting).(*item)
+		s.unhold(next, waitingBytes)
 	}
 	if next == nil {
 		return nil, wait

@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -185,7 +186,8 @@ func (s *stream) flushAndClose() error {
 
 // closeAfter closes a channel once its acknowledgements are sent.
 func closeAfter(acks *acker, channel *amqp.Channel) error {
-	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+	const patience = 10 * time.Second // It outlasts a busy broker, since a message whose acknowledgement is lost is handled again.
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	return do(ctx, func() error {
 		acks.finish()

@@ -82,11 +82,26 @@ func (k *kafka) positions(ctx context.Context, sub driver.Subscription, bounds m
 	return positionsFrom(committed, bounds, first), err
 }
 
+// commitOf finds none where Kafka answers with an offset of -1.
+func commitOf(committed kadm.OffsetResponses, id partitionID) (commit kadm.OffsetResponse, found bool) {
+	commit, found = committed.Lookup(id.topic, id.index)
+	return commit, found && commit.At >= 0
+}
+
+func hasUncommitted(committed kadm.OffsetResponses, bounds map[partitionID]span, topic string) bool {
+	for id := range bounds {
+		if _, found := commitOf(committed, id); id.topic == topic && !found {
+			return true
+		}
+	}
+	return false
+}
+
 func positionsFrom(committed kadm.OffsetResponses, bounds map[partitionID]span, first map[partitionID]int64) map[partitionID]position {
 	all := map[partitionID]position{}
 	for id, held := range bounds {
 		from := parseProgress(max(held.start, first[id]), "")
-		if commit, found := committed.Lookup(id.topic, id.index); found && commit.At >= 0 {
+		if commit, found := commitOf(committed, id); found {
 			from = parseProgress(commit.At, commit.Metadata)
 			from.finished.add(0, held.start)
 		}
@@ -98,12 +113,7 @@ func positionsFrom(committed kadm.OffsetResponses, bounds map[partitionID]span, 
 // firstOffsets returns where a new group begins, if that is not at the earliest record.
 func (k *kafka) firstOffsets(ctx context.Context, sub driver.Subscription, committed kadm.OffsetResponses, bounds map[partitionID]span) (map[partitionID]int64, error) {
 	first, source := map[partitionID]int64{}, escape(sub.Topic)
-	isNew := false
-	for id := range bounds {
-		commit, found := committed.Lookup(id.topic, id.index)
-		isNew = isNew || id.topic == source && (!found || commit.At < 0)
-	}
-	if k.config.Start.IsZero() || !isNew {
+	if k.config.Start.IsZero() || !hasUncommitted(committed, bounds, source) {
 		return first, nil
 	}
 	// Where no record is late enough, the client asks for the end in a second request,

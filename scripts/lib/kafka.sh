@@ -59,7 +59,7 @@ launch() {
   # A restart must wait for a session to end, so only the first start has a long one.
   local session=9000
   [ -f pid ] || session=120000
-  exec nohup sh -c 'echo $$ >pid && exec java "$@"' sh -Xmx1g -XX:+UseSerialGC \
+  exec_apart sh -c 'echo $$ >pid && exec java "$@"' sh -Xmx1g -XX:+UseSerialGC \
     -Dorg.slf4j.simpleLogger.defaultLogLevel=warn -Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info \
     -cp "$prefix/*" kafka.Kafka server.properties --override broker.session.timeout.ms=$session
 }

@@ -19,7 +19,7 @@ CONF
 
 enter() { :; }
 
-launch() { exec nohup "$prefix/nats-server" --config server.conf --pid pid; }
+launch() { exec_apart "$prefix/nats-server" --config server.conf --pid pid; }
 
 is_up() { grep -qs 'Server is ready' server.log; }
 

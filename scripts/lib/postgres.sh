@@ -48,7 +48,7 @@ enter() { :; }
 
 launch() {
   cd -P home
-  exec nohup sh -c 'echo $$ >"$0" && exec "$@"' "$state/pid" ${unprivileged[@]+"${unprivileged[@]}"} "$prefix/bin/postgres" -D data
+  exec_apart sh -c 'echo $$ >"$0" && exec "$@"' "$state/pid" ${unprivileged[@]+"${unprivileged[@]}"} "$prefix/bin/postgres" -D data
 }
 
 is_up() { grep -qs 'ready to accept connections' server.log; }

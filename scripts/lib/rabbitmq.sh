@@ -61,11 +61,11 @@ launch() {
     nohup "$prefix/lib/erlang/bin/epmd" >epmd.log 2>&1 &
     echo $! >epmd.pid
   fi
-  exec nohup rabbitmq-server
+  exec_apart rabbitmq-server
 }
 
 is_up() { grep -qs 'completed with' server.log; }
 
 about() { echo "; management UI at $(cat management-url)"; }
 
-ctl() { exec rabbitmqctl "$@"; }
+ctl() { exec_apart rabbitmqctl "$@"; }

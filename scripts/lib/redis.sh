@@ -30,7 +30,7 @@ CONF
 
 enter() { :; }
 
-launch() { exec nohup "$prefix/bin/redis-server" redis.conf; }
+launch() { exec_apart "$prefix/bin/redis-server" redis.conf; }
 
 is_up() { grep -qs 'Ready to accept connections' server.log; }
 

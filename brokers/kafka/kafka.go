@@ -20,6 +20,7 @@ import (
 	"github.com/twmb/franz-go/pkg/sasl"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/internal/connect"
 )
 
 func init() {
@@ -61,8 +62,6 @@ const (
 	PartitionerSarama Partitioner = "sarama" // FNV-1a: Sarama, and so watermill-kafka
 )
 
-const connectTimeout = 6 * time.Second
-
 // Open connects to Kafka. ctx covers only connecting.
 func Open(ctx context.Context, config Config) (*brokers.Broker, error) {
 	config.Partitions = cmp.Or(config.Partitions, 6)
@@ -81,7 +80,7 @@ func Open(ctx context.Context, config Config) (*brokers.Broker, error) {
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, connectTimeout, fmt.Errorf("no answer within %v", connectTimeout))
+	ctx, cancel := connect.Within(ctx, time.Duration(len(config.Seeds))*connect.Timeout)
 	defer cancel()
 	if err := k.client.Ping(ctx); err != nil {
 		err = fmt.Errorf("cannot connect to %s: %w", k, cmp.Or(context.Cause(ctx), err))

@@ -27,9 +27,10 @@ var (
 // connector keeps a connection, which the client restores by itself.
 type connector struct {
 	name string
-	// dial is nil if the connection is the caller's.
-	dial func() (*nats.Conn, error)
-	conn *nats.Conn
+	// dial tries so many hosts in turn. It is nil if the connection is the caller's.
+	dial  func() (*nats.Conn, error)
+	hosts int
+	conn  *nats.Conn
 }
 
 // connected waits a little for a live connection. One goroutine calls it at a time.

@@ -20,6 +20,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/internal/connect"
 )
 
 func init() { brokers.Register("nats", openURL) }
@@ -38,8 +39,7 @@ type Config struct {
 }
 
 const (
-	connectTimeout = 6 * time.Second
-	maxReplicas    = 5
+	maxReplicas = 5
 	// schedulesLevel is the first level of JetStream's API with message schedules.
 	schedulesLevel = 2
 )
@@ -72,7 +72,7 @@ func open(ctx context.Context, config Config, connector *connector) (*brokers.Br
 		return nil, fmt.Errorf("nats: Domain %q is no valid name", config.Domain)
 	}
 	d := newDriver(config, connector)
-	ctx, cancel := context.WithTimeoutCause(ctx, connectTimeout, fmt.Errorf("no answer within %v", connectTimeout))
+	ctx, cancel := connect.Within(ctx, time.Duration(max(connector.hosts, 1))*connect.Timeout)
 	defer cancel()
 	err := d.do(ctx, func(ctx context.Context, l *link) error {
 		account, err := l.js.AccountInfo(ctx)

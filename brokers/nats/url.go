@@ -16,6 +16,7 @@ import (
 	"github.com/nats-io/nkeys"
 
 	"github.com/tailrace-go/tailrace/brokers"
+	"github.com/tailrace-go/tailrace/internal/connect"
 	"github.com/tailrace-go/tailrace/internal/hostlist"
 	"github.com/tailrace-go/tailrace/internal/tlsfiles"
 )
@@ -27,7 +28,7 @@ func openURL(ctx context.Context, rawURL string) (*brokers.Broker, error) {
 		return nil, errors.New("the NATS URL must look like nats://user:password@host:4222,host:4222; " + hostlist.Advice)
 	}
 	s := settings{client: []nats.Option{
-		nats.Name("tailrace"), nats.Timeout(connectTimeout),
+		nats.Name("tailrace"), nats.Timeout(connect.Timeout),
 		nats.MaxReconnects(-1), nats.ReconnectWait(200 * time.Millisecond), nats.IgnoreAuthErrorAbort(),
 		// What callers gave up on during an outage must not be stored long after.
 		nats.ReconnectBufSize(-1),
@@ -47,7 +48,8 @@ func openURL(ctx context.Context, rawURL string) (*brokers.Broker, error) {
 		}
 	}
 	hosts := strings.Join(address.Hosts, ",")
-	return open(ctx, s.Config, &connector{name: "nats://" + hosts, dial: func() (*nats.Conn, error) { return nats.Connect(hosts, s.client...) }})
+	dial := func() (*nats.Conn, error) { return nats.Connect(hosts, s.client...) }
+	return open(ctx, s.Config, &connector{name: "nats://" + hosts, hosts: len(address.Hosts), dial: dial})
 }
 
 type settings struct {

@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/tailrace-go/tailrace/internal/connect"
 	"github.com/tailrace-go/tailrace/internal/intake"
 	"github.com/tailrace-go/tailrace/internal/sqlqueue"
 )
@@ -30,9 +32,11 @@ var errSilent = errors.New("the server did not answer in time")
 type server struct{ config *pgxpool.Config }
 
 func (s *server) dial(ctx context.Context, adjust func(*pgx.ConnConfig)) (*pgx.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, silenceLimit)
-	defer cancel()
 	config := s.config.ConnConfig.Copy()
+	config.ConnectTimeout = cmp.Or(config.ConnectTimeout, connect.Timeout) // pgx gives it to each address in turn.
+	const lookupAndHooks = 2
+	ctx, cancel := connect.Within(ctx, time.Duration(1+len(config.Fallbacks)+lookupAndHooks)*config.ConnectTimeout)
+	defer cancel()
 	if s.config.BeforeConnect != nil {
 		if err := s.config.BeforeConnect(ctx, config); err != nil {
 			return nil, err

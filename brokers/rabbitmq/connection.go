@@ -17,13 +17,10 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/brokers/rabbitmq/internal/vhost"
+	"github.com/tailrace-go/tailrace/internal/connect"
 )
 
-const (
-	// defaultConnectTimeout exceeds the 3 s that RabbitMQ sleeps before it refuses a password.
-	defaultConnectTimeout = 6 * time.Second
-	closeTimeout          = 2 * time.Second
-)
+const closeTimeout = 2 * time.Second
 
 type dialer struct {
 	config Config
@@ -41,8 +38,7 @@ type connection struct {
 }
 
 func (d *dialer) dial(ctx context.Context, purpose string) (*connection, error) {
-	timeout := cmp.Or(time.Duration(d.uri.ConnectionTimeout)*time.Millisecond, defaultConnectTimeout)
-	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("no answer within %v", timeout))
+	ctx, cancel := connect.Within(ctx, cmp.Or(time.Duration(d.uri.ConnectionTimeout)*time.Millisecond, connect.Timeout))
 	defer cancel()
 
 	conn, config := &connection{}, d.clientConfig(purpose)

@@ -19,6 +19,7 @@ import (
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/tailrace-go/tailrace/internal/connect"
 	"github.com/tailrace-go/tailrace/internal/tlsfiles"
 )
 
@@ -197,7 +198,7 @@ func (t apiTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 }
 
 func (m *management) transport(ctx context.Context) (apiTransport, error) {
-	dialer := &net.Dialer{Timeout: defaultConnectTimeout}
+	dialer := &net.Dialer{Timeout: connect.Timeout}
 	if m.guessed {
 		dialer.Timeout = guessDialTimeout
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/redis/go-redis/v9/maintnotifications"
 
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/connect"
 )
 
 // redis is the driver. Short commands share its pipeline; each stream, scan and tail reads on a connection of its own.
@@ -61,7 +62,7 @@ func ownOptions(given *goredis.Options) goredis.Options {
 		CredentialsProvider: given.CredentialsProvider, CredentialsProviderContext: given.CredentialsProviderContext,
 		StreamingCredentialsProvider: given.StreamingCredentialsProvider,
 
-		DialTimeout: cmp.Or(max(given.DialTimeout, 0), connectTimeout),
+		DialTimeout: cmp.Or(max(given.DialTimeout, 0), connect.Timeout),
 		ReadTimeout: max(given.ReadTimeout, replyTimeout), WriteTimeout: max(given.WriteTimeout, replyTimeout),
 		// A repeated XADD is a duplicate, and a repeated XREADGROUP strands the entries of the first.
 		MaxRetries: -1, DialerRetries: 1,

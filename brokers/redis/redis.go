@@ -19,6 +19,7 @@ import (
 
 	"github.com/tailrace-go/tailrace/brokers"
 	"github.com/tailrace-go/tailrace/brokers/driver"
+	"github.com/tailrace-go/tailrace/internal/connect"
 )
 
 func init() {
@@ -65,9 +66,8 @@ func New(ctx context.Context, client goredis.UniversalClient, config Config) (*b
 }
 
 const (
-	connectTimeout = 6 * time.Second
-	defaultKeep    = 10 * time.Second
-	oldestMajor    = 7
+	defaultKeep = 10 * time.Second
+	oldestMajor = 7
 )
 
 var errCluster = errors.New("Redis Cluster is not supported, as a subscription's keys must be on one server")
@@ -80,7 +80,7 @@ func open(ctx context.Context, options *goredis.Options, config Config) (*broker
 		return nil, fmt.Errorf("redis: Prefix %w", err)
 	}
 	r := newDriver(options, config)
-	ctx, cancel := context.WithTimeoutCause(ctx, connectTimeout, fmt.Errorf("no answer within %v", connectTimeout))
+	ctx, cancel := connect.Within(ctx, connect.Timeout)
 	defer cancel()
 	if err := r.greet(ctx); err != nil {
 		err = fmt.Errorf("cannot connect to %s: %w", r, cmp.Or(context.Cause(ctx), err))

@@ -5,13 +5,16 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 )
 
 // Proxy forwards TCP on loopback, and fails on request.
 type Proxy struct {
 	Address string
 
+	delay atomic.Int64
 	mu    sync.Mutex
 	pairs []*pair
 }
@@ -45,6 +48,7 @@ func NewProxyAt(tb testing.TB, address string, upstreams ...string) *Proxy {
 			if err != nil {
 				return
 			}
+			time.Sleep(time.Duration(p.delay.Swap(0)))
 			p.connect(client, upstreams)
 			upstreams = slices.Concat(upstreams[1:], upstreams[:1])
 		}
@@ -100,6 +104,9 @@ func (r gatedReader) Read(buffer []byte) (int, error) {
 		return n, err
 	}
 }
+
+// DelayNext accepts the next connection at once, but forwards it late, as a busy server would answer it.
+func (p *Proxy) DelayNext(delay time.Duration) { p.delay.Store(int64(delay)) }
 
 // Cut closes every connection.
 func (p *Proxy) Cut() {

@@ -179,8 +179,7 @@ var remedies = map[Reason]string{
 func ParseReason(s string) (Reason, error) {
 	reason := Reason(strings.ToLower(s))
 	if _, known := remedies[reason]; !known {
-		return Unknown, fmt.Errorf(
-			"%q is not a reason: use permanent, exhausted, rejected, expired, maxlen, delivery_limit or unknown", s)
+		return Unknown, fmt.Errorf("%q is not a reason: use one of %v", s, Reasons())
 	}
 	return reason, nil
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/tailrace-go/tailrace/brokers/driver"
 	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
@@ -38,16 +37,12 @@ func (l *link) takeHold(ctx context.Context, queue string) (_ *hold, err error) 
 		return nil, err
 	}
 	err = l.do(ctx, func(ctx context.Context) error {
-		for giveUp, last := time.Now().Add(holdPatience), false; !last; {
-			last = time.Now().After(giveUp) // Only a try that began this late proves the holder alive.
+		return intake.AwaitHold(ctx, queue, holdPatience, func() (bool, error) {
 			if err := h.write(ctx); !isTaken(err) {
-				return err
+				return true, err
 			}
-			if !intake.Sleep(ctx, 100*time.Millisecond) {
-				return ctx.Err()
-			}
-		}
-		return fmt.Errorf("%w: someone else is taking letters from %q; try again when that has ended", driver.ErrIncomplete, queue)
+			return false, nil
+		})
 	})
 	if err != nil {
 		return nil, err

@@ -12,11 +12,8 @@ import (
 	"github.com/tailrace-go/tailrace/internal/intake"
 )
 
-const (
-	// holdPatience outlasts the lease of a scan whose machine has died.
-	holdPatience = leaseTime + 2*time.Second
-	holdPoll     = 100 * time.Millisecond
-)
+// holdPatience outlasts the lease of a scan whose machine has died.
+const holdPatience = leaseTime + 2*time.Second
 
 // letGoScript ends a hold and its lease.
 const letGoScript script = evenIfFull + `if redis.call('GET', KEYS[1]) == KEYS[2] then redis.call('DEL', KEYS[1]) end
@@ -118,16 +115,9 @@ func (r *redis) remove(ctx context.Context, key string, ids []string, indexes []
 }
 
 func (r *redis) hold(ctx context.Context, queue string, p *presence) error {
-	for giveUp, last := time.Now().Add(holdPatience), false; !last; {
-		last = time.Now().After(giveUp) // Only a try that began this late proves the holder alive.
-		if got, err := r.one(ctx, holdScript.call([]string{r.keys.hold(queue)}, p.lease)).Bool(); got || err != nil {
-			return err
-		}
-		if !intake.Sleep(ctx, holdPoll) {
-			return ctx.Err()
-		}
-	}
-	return fmt.Errorf("%w: another operator is taking letters from %q; try again when that has ended", driver.ErrIncomplete, queue)
+	return intake.AwaitHold(ctx, queue, holdPatience, func() (bool, error) {
+		return r.one(ctx, holdScript.call([]string{r.keys.hold(queue)}, p.lease)).Bool()
+	})
 }
 
 func (r *redis) letGo(queue string, p *presence) {

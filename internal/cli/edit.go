@@ -68,7 +68,7 @@ func (a *app) edit(ctx context.Context, queue string, filter triage.Filter, flag
 		path, err = flags.runEditor(ctx, shown)
 	}
 	if err == nil {
-		message.Payload, err = a.editedPayload(message.Payload, path)
+		message.Payload, err = a.readEdit(message.Payload, path)
 	}
 	if err == nil && flags.inEditor && bytes.Equal(message.Payload, letters[0].Message.Payload) { // That is how one backs out of an editor.
 		flags.draft, err = "", errors.New("the payload is unchanged")
@@ -79,7 +79,7 @@ func (a *app) edit(ctx context.Context, queue string, filter triage.Filter, flag
 	return &message, nil
 }
 
-func (a *app) editedPayload(original []byte, path string) ([]byte, error) {
+func (a *app) readEdit(original []byte, path string) ([]byte, error) {
 	saved, err := readPayload(path)
 	if err != nil {
 		return nil, err

@@ -1,6 +1,8 @@
 LINTER_VERSION := v2.15.0
 CACHE := $(or $(TAILRACE_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tailrace)
 LINTER := $(CACHE)/golangci-lint-$(LINTER_VERSION)/golangci-lint
+# The race detector also checks each unsafe pointer, and SQLite, translated from C, has little else.
+RACE := -race -gcflags=modernc.org/...=-d=checkptr=0
 
 .PHONY: help test browser lint chaos fuzz bench interop dist
 
@@ -8,7 +10,7 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-7s %s\n", $$1, $$2 }' Makefile
 
 test: ## Run every test with -race, on real brokers; ARGS go to go test
-	scripts/with-brokers rabbitmq rabbitmq3 kafka nats redis postgres -- go test -race -count=1 -parallel 8 -timeout 15m $(or $(ARGS),./...)
+	scripts/with-brokers rabbitmq rabbitmq3 kafka nats redis postgres -- go test $(RACE) -count=1 -parallel 8 -timeout 15m $(or $(ARGS),./...)
 
 browser: ## Test the console in headless Chromium, from PATH or TAILRACE_CHROMIUM; ARGS='-screenshots DIR' pictures every page
 	scripts/with-brokers rabbitmq -- go test -C triage/console/browsertest -count=1 -timeout 15m . $(ARGS)

@@ -22,7 +22,7 @@ import (
 	"github.com/tailrace-go/tailrace/router"
 )
 
-func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"tailrace": main}) }
+func TestMain(m *testing.M) { testscript.Main(rig.Heavy{M: m}, map[string]func(){"tailrace": main}) }
 
 // failOrders has a real route park three messages in orders.dlq.
 func failOrders(t *testing.T, url string) {

@@ -27,7 +27,7 @@ var (
 
 func TestMain(m *testing.M) {
 	child.Serve(serve)
-	goleak.VerifyTestMain(m)
+	goleak.VerifyTestMain(rig.Heavy{M: m})
 }
 
 func (tr *trial) mustLoseNothing() {

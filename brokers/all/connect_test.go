@@ -1,6 +1,7 @@
 package all_test
 
 import (
+	"errors"
 	"net"
 	"net/url"
 	"path/filepath"
@@ -13,6 +14,7 @@ import (
 	_ "github.com/tailrace-go/tailrace/brokers/all"
 	"github.com/tailrace-go/tailrace/internal/postgrestest"
 	"github.com/tailrace-go/tailrace/internal/rig"
+	"github.com/tailrace-go/tailrace/router"
 )
 
 // onServers runs a test on each named broker, with its address and a way to put other hosts into its URL.
@@ -76,6 +78,17 @@ func TestOpenPassesOverASilentHost(t *testing.T) {
 			})
 		}
 		opening.Wait()
+	})
+}
+
+// Kafka's client goes on using its seeds after it has connected.
+func TestARouteRunsWithASilentKafkaSeed(t *testing.T) {
+	onServers(t, []string{"kafka"}, func(t *testing.T, address string, at func(string) string) {
+		broker, topic := rig.Open(t, at(silentHost(t)+","+address)), rig.Topic()
+		s := rig.Start(t, broker, router.Route{Topic: topic, Retry: rig.Quick}, rig.Fail(errors.New("down")))
+		rig.Publish(t, broker, topic, "m")
+		s.AwaitParked(1)
+		rig.Equal(t, "letter", rig.OnlyLetter(t, broker, topic+".dlq").MessageID, "m")
 	})
 }
 

@@ -23,6 +23,7 @@ type kafka struct {
 	open    context.Context //nolint:containedctx // It is the driver's lifetime.
 	shut    context.CancelFunc
 	lookups singleflight.Group
+	seeds   seeds
 
 	controls digests[control]
 	removals digests[removals]
@@ -58,7 +59,7 @@ const deliveryTimeout = 30 * time.Second
 
 func newDriver(config Config) (_ *kafka, err error) {
 	k := &kafka{
-		config: config, topics: map[string]topic{}, usages: map[string]usage{},
+		config: config, seeds: seeds{usable: config.Seeds}, topics: map[string]topic{}, usages: map[string]usage{},
 		streams: map[*stream]struct{}{}, idleLocks: map[string]*idleLock{},
 	}
 	k.open, k.shut = context.WithCancel(context.Background())
@@ -86,7 +87,7 @@ func (k *kafka) newClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client,
 	versions := kversion.Stable()
 	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), lastOffsetFetchByName)
 	common := []kgo.Opt{
-		kgo.SeedBrokers(k.config.Seeds...), kgo.ClientID("tailrace"), kgo.WithContext(ctx),
+		kgo.SeedBrokers(k.seeds.current()...), kgo.ClientID("tailrace"), kgo.WithContext(ctx),
 		kgo.MetadataMinAge(100 * time.Millisecond), kgo.DisableClientMetrics(), kgo.MaxVersions(versions),
 	}
 	if k.config.TLS != nil {
@@ -133,6 +134,7 @@ func (k *kafka) Close() error {
 	closing.Wait()
 	k.lingering.Wait()
 	k.shut()
+	k.seeds.probes.Wait()
 	k.client.Close()
 	return nil
 }

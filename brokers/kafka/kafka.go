@@ -80,8 +80,9 @@ func Open(ctx context.Context, config Config) (*brokers.Broker, error) {
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
-	ctx, cancel := connect.Within(ctx, time.Duration(len(config.Seeds))*connect.Timeout)
+	ctx, cancel := connect.Within(ctx, connect.Timeout)
 	defer cancel()
+	k.setSilentSeedsAside(ctx)
 	if err := k.client.Ping(ctx); err != nil {
 		err = fmt.Errorf("cannot connect to %s: %w", k, cmp.Or(context.Cause(ctx), err))
 		return nil, errors.Join(err, k.Close())

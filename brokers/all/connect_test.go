@@ -2,7 +2,6 @@ package all_test
 
 import (
 	"errors"
-	"net"
 	"net/url"
 	"path/filepath"
 	"strings"
@@ -36,15 +35,6 @@ func onServers(t *testing.T, names []string, test func(t *testing.T, address str
 	}
 }
 
-// silentHost accepts connections, and never answers.
-func silentHost(t *testing.T) string {
-	t.Helper()
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-	rig.Must(t, err)
-	t.Cleanup(func() { _ = listener.Close() })
-	return listener.Addr().String()
-}
-
 func TestOpenWaitsForABusyBroker(t *testing.T) {
 	onServers(t, []string{"rabbitmq", "kafka", "nats", "redis", "postgres"}, func(t *testing.T, address string, at func(string) string) {
 		proxy := rig.NewProxy(t, address)
@@ -64,7 +54,7 @@ func TestABusyRabbitMQStillNamesAWrongPassword(t *testing.T) {
 
 func TestOpenPassesOverASilentHost(t *testing.T) {
 	onServers(t, []string{"kafka", "nats", "postgres"}, func(t *testing.T, address string, at func(string) string) {
-		both := at(silentHost(t) + "," + address)
+		both := at(rig.Listen(t).Addr().String() + "," + address)
 		var opening sync.WaitGroup
 		for range 6 { // NATS's client shuffles its hosts.
 			opening.Go(func() {
@@ -84,7 +74,7 @@ func TestOpenPassesOverASilentHost(t *testing.T) {
 // Kafka's client goes on using its seeds after it has connected.
 func TestARouteRunsWithASilentKafkaSeed(t *testing.T) {
 	onServers(t, []string{"kafka"}, func(t *testing.T, address string, at func(string) string) {
-		broker, topic := rig.Open(t, at(silentHost(t)+","+address)), rig.Topic()
+		broker, topic := rig.Open(t, at(rig.Listen(t).Addr().String()+","+address)), rig.Topic()
 		s := rig.Start(t, broker, router.Route{Topic: topic, Retry: rig.Quick}, rig.Fail(errors.New("down")))
 		rig.Publish(t, broker, topic, "m")
 		s.AwaitParked(1)
@@ -97,7 +87,7 @@ func TestOpenGivesUpOnASilentBroker(t *testing.T) {
 	for _, scheme := range []string{"amqp", "kafka", "nats", "redis", "postgres"} {
 		t.Run(scheme, func(t *testing.T) {
 			t.Parallel()
-			silent := silentHost(t)
+			silent := rig.Listen(t).Addr().String()
 			_, err := brokers.Open(t.Context(), scheme+"://"+silent)
 			rig.ErrorHas(t, err, silent)
 			if text := err.Error(); !strings.Contains(text, "no answer") && !strings.Contains(text, "timeout") {

@@ -28,8 +28,7 @@ import (
 
 func TestBadURLsAndUnreachableBrokers(t *testing.T) {
 	t.Parallel()
-	gone, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-	rig.Must(t, err)
+	gone := rig.Listen(t)
 	rig.Must(t, gone.Close())
 	at := "kafka://" + gone.Addr().String()
 	for url, cause := range map[string]string{

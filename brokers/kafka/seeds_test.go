@@ -1,7 +1,6 @@
 package kafka
 
 import (
-	"net"
 	"slices"
 	"testing"
 
@@ -15,9 +14,7 @@ func TestASilentSeedIsLeftOutUntilItAnswers(t *testing.T) {
 	cluster, err := kfake.NewCluster(kfake.NumBrokers(1))
 	rig.Must(t, err)
 	t.Cleanup(cluster.Close)
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-	rig.Must(t, err)
-	defer listener.Close()
+	listener := rig.Listen(t)
 	live, silent := cluster.ListenAddrs()[0], listener.Addr().String()
 
 	broker, err := Open(t.Context(), Config{Seeds: []string{silent, live}})

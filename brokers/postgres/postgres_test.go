@@ -3,7 +3,6 @@ package postgres_test
 import (
 	"context"
 	"errors"
-	"net"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -81,9 +80,7 @@ func TestBadURLs(t *testing.T) {
 	t.Parallel()
 	good, err := url.Parse(postgrestest.URL(t))
 	rig.Must(t, err)
-	mute, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-	rig.Must(t, err)
-	defer mute.Close()
+	mute := rig.Listen(t)
 	at := "@" + good.Host + good.Path
 	for url, cause := range map[string]string{
 		"postgres:hunter2":                                                             "starts with postgres://",

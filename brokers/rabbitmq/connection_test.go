@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"io"
 	"log"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -25,13 +24,7 @@ import (
 
 func TestBadURLsAndUnreachableBrokers(t *testing.T) {
 	t.Parallel()
-	listen := func() net.Listener {
-		listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-		rig.Must(t, err)
-		t.Cleanup(func() { _ = listener.Close() })
-		return listener
-	}
-	silent, gone := listen(), listen()
+	silent, gone := rig.Listen(t), rig.Listen(t)
 	rig.Must(t, gone.Close())
 	at := "amqp://app:hunter2@" + gone.Addr().String()
 	for url, cause := range map[string]string{

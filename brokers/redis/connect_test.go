@@ -48,8 +48,7 @@ func deafDialer(deaf *atomic.Bool) func(context.Context, string, string) (net.Co
 
 func freePort(t *testing.T) int {
 	t.Helper()
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-	rig.Must(t, err)
+	listener := rig.Listen(t)
 	defer listener.Close()
 	return listener.Addr().(*net.TCPAddr).Port
 }

@@ -10,6 +10,15 @@ import (
 	"time"
 )
 
+// Listen opens a port on loopback, until the test ends. Left alone it is a silent host, and once closed one that refuses.
+func Listen(tb testing.TB) net.Listener {
+	tb.Helper()
+	listener, err := new(net.ListenConfig).Listen(tb.Context(), "tcp", "127.0.0.1:0")
+	Must(tb, err)
+	tb.Cleanup(func() { _ = listener.Close() })
+	return listener
+}
+
 // Proxy forwards TCP on loopback, and fails on request.
 type Proxy struct {
 	Address string
